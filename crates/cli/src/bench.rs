@@ -1,0 +1,123 @@
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Args;
+use tilewright::llm::{Config, Decoder, Engine, Request, Sampling};
+use tilewright::random_key;
+
+use crate::{Options, Result, write_json};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A model folder, or a name on the Hugging Face hub
+    model: PathBuf,
+    /// Make up the weights, so that only config.json is needed
+    #[arg(long)]
+    random_weights: bool,
+    /// The length of each prompt
+    #[arg(long, value_name = "N", default_value = "256")]
+    prompt_tokens: NonZeroUsize,
+    /// Decoding steps after the prompt
+    #[arg(long, value_name = "N", default_value = "32")]
+    max_tokens: NonZeroUsize,
+    /// Sequences decoded together
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
+    /// Timed runs of the prompt and its decoding steps
+    #[arg(long, value_name = "N", default_value = "5")]
+    iterations: NonZeroUsize,
+    /// Runs before those, which compile and are not timed
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    warmup: usize,
+}
+
+/// The wall-clock times of one piece of work, the wait for the device included.
+#[derive(serde::Serialize)]
+pub struct Row {
+    name: String,
+    device: String,
+    min_us: f64,
+    pub median_us: f64,
+    p99_us: f64,
+    tokens_per_second: f64,
+}
+
+impl Row {
+    pub fn new(name: &str, device: &str, mut times: Vec<f64>, tokens: usize) -> Row {
+        times.sort_by(f64::total_cmp);
+        let percentile = |share: f64| times[((times.len() as f64 * share).ceil() as usize).max(1) - 1];
+        let (min_us, median_us, p99_us) = (times[0], percentile(0.5), percentile(0.99));
+        Row {
+            name: name.into(),
+            device: device.into(),
+            min_us,
+            median_us,
+            p99_us,
+            tokens_per_second: tokens as f64 * 1e6 / median_us,
+        }
+    }
+}
+
+/// The microseconds that `work` takes.
+pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64() * 1e6)
+}
+
+pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
+    let device = options.open(options.device)?;
+    let decoder = if arguments.random_weights {
+        Decoder::random(Config::read(&options.hub().resolve_config(&arguments.model)?)?, options.precision(), 0)?
+    } else {
+        Decoder::load(&options.hub().resolve(&arguments.model)?, options.precision())?
+    };
+    let (prompt_tokens, steps, batch) =
+        (arguments.prompt_tokens.get(), arguments.max_tokens.get(), arguments.batch.get());
+    let mut engine = Engine::new(&decoder, &device, batch, prompt_tokens.saturating_add(steps))?;
+    let token = |sequence: usize, position: usize| {
+        random_key(sequence as u64, position as u64)[0] % decoder.config().vocabulary as u32
+    };
+
+    let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+    for run in 0..arguments.warmup.saturating_add(arguments.iterations.get()) {
+        if run == arguments.warmup {
+            (prefill, decode) = (Vec::new(), Vec::new());
+        }
+        engine.clear();
+        let (sampling, mut draws) = (Sampling::default(), Vec::new());
+        for sequence in 0..batch {
+            let tokens: Vec<_> = (0..prompt_tokens).map(|position| token(sequence, position)).collect();
+            prefill.push(time(|| Ok(draws.push(engine.feed(Request { sequence, tokens: &tokens, sampling })?)))?);
+        }
+        for _ in 0..steps {
+            let last = draws.clone();
+            let requests = last.iter().enumerate().map(|(sequence, draw)| Request {
+                sequence,
+                tokens: std::slice::from_ref(&draw.token),
+                sampling,
+            });
+            let requests: Vec<_> = requests.collect();
+            decode.push(time(|| Ok(draws.copy_from_slice(engine.step(&requests)?)))?);
+        }
+        if draws.iter().any(|draw| !draw.log_probability.is_finite()) {
+            return Err("the model's output is not finite, so its times would mean nothing".into());
+        }
+    }
+
+    let rows =
+        [Row::new("prefill", device.name(), prefill, prompt_tokens), Row::new("decode", device.name(), decode, batch)];
+    if options.json {
+        return write_json(out, &rows);
+    }
+    writeln!(
+        out,
+        "{:8} {:7} {:>12} {:>12} {:>12} {:>10}",
+        "name", "device", "min µs", "median µs", "p99 µs", "tokens/s"
+    )?;
+    for Row { name, device, min_us, median_us, p99_us, tokens_per_second } in rows {
+        writeln!(out, "{name:8} {device:7} {min_us:12.1} {median_us:12.1} {p99_us:12.1} {tokens_per_second:10.1}")?;
+    }
+    Ok(())
+}

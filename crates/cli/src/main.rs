@@ -1,0 +1,68 @@
+//! The `tilewright` command.
+
+mod bench;
+mod devices;
+mod generate;
+mod options;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::options::Options;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Runs language models, compiled whole for this machine's CPU or GPU.
+#[derive(Parser)]
+#[command(name = "tilewright", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a model's answer to a prompt
+    #[command(
+        after_help = "Example:\n  tilewright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Why is the sky blue?\""
+    )]
+    Generate(generate::Arguments),
+    /// Time a model's prefill and decoding
+    #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
+    Bench(bench::Arguments),
+    /// List the devices, their measured rates, and why any cannot be used
+    Devices,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, options } = Cli::parse();
+    let out = &mut std::io::stdout().lock();
+    let result = match command {
+        Command::Generate(arguments) => generate::run(&arguments, &options, out),
+        Command::Bench(arguments) => bench::run(&arguments, &options, out),
+        Command::Devices => devices::run(&options, out),
+    };
+    match result.and_then(|()| Ok(out.flush()?)) {
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) =>
+        {
+            note(&format!("error: {error}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// Writes a line to standard error, which may be closed.
+fn note(line: &str) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// Writes one line of JSON.
+fn write_json(out: &mut impl Write, value: &impl serde::Serialize) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string(value)?)?)
+}

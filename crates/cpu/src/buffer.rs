@@ -1,0 +1,104 @@
+//! What a buffer is on the CPU: its elements in order, or packed for matmuls, or both.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tilewright_graph::{Buffer, Error, HostBytes, Result};
+
+use crate::kernels::Packing;
+use crate::memory::{Block, Region};
+use crate::pool::Pool;
+
+/// Packing lets go of the source in pieces of this size.
+const RELEASE_BYTES: usize = 16 << 20;
+
+/// Elements in order.
+pub enum Plain {
+    Owned(Block),
+    Borrowed(Arc<dyn HostBytes>),
+}
+
+impl Plain {
+    pub fn region(&self) -> Region {
+        match self {
+            Plain::Owned(block) => block.region(),
+            Plain::Borrowed(host) => Region::of(host.bytes()),
+        }
+    }
+}
+
+pub struct Data(Mutex<Forms>);
+
+/// At least one form holds every element.
+struct Forms {
+    plain: Option<Arc<Plain>>,
+    packed: Vec<(Packing, Arc<Plain>)>,
+}
+
+impl Data {
+    pub fn of(buffer: &Buffer) -> Result<&Data> {
+        buffer.downcast_ref().ok_or_else(|| Error::Invalid("a buffer belongs to another device".into()))
+    }
+
+    fn new(plain: Plain) -> Data {
+        Data(Mutex::new(Forms { plain: Some(Arc::new(plain)), packed: Vec::new() }))
+    }
+
+    pub fn owning(block: Block) -> Data {
+        Data::new(Plain::Owned(block))
+    }
+
+    /// Uses the bytes where they are, unless they are misaligned, as tensors in some files are.
+    pub fn borrowing(host: Arc<dyn HostBytes>) -> Result<Data> {
+        let bytes = host.bytes();
+        if bytes.as_ptr().cast::<u32>().is_aligned() {
+            return Ok(Data::new(Plain::Borrowed(host)));
+        }
+        let mut block = Block::dense(bytes.len())?;
+        block.as_mut().copy_from_slice(bytes);
+        host.release(0..bytes.len());
+        Ok(Data::owning(block))
+    }
+
+    pub fn plain(&self) -> Result<Arc<Plain>> {
+        self.0.lock().plain()
+    }
+
+    /// The packed form, which is made once and shared by all plans. A weight is then held once: a mapped file's pages
+    /// are released, and other memory is freed unless a plan reads it as it is.
+    pub fn packed(&self, packing: &Packing, pool: &mut Pool) -> Result<Arc<Plain>> {
+        let mut forms = self.0.lock();
+        if let Some((_, packed)) = forms.packed.iter().find(|(known, _)| known == packing) {
+            return Ok(packed.clone());
+        }
+        let (plain, packed) = (forms.plain()?, Block::dense(packing.bytes())?);
+        let (from, to, is_whole) = (plain.region(), packed.region(), packing.is_all_of(plain.region().len()));
+        let mut is_released = false;
+        let step = if is_whole { RELEASE_BYTES.div_ceil(packing.panel_bytes()) } else { packing.panels() };
+        for first in (0..packing.panels()).step_by(step) {
+            let count = step.min(packing.panels() - first);
+            pool.run(&[count], 0, &|_, panel, _| packing.pack(from, to, first + panel))?;
+            if let Plain::Borrowed(host) = &*plain {
+                let start = |panel| packing.source_byte(panel).min(from.len());
+                is_released = host.release(if is_whole { start(first)..start(first + count) } else { 0..from.len() });
+            }
+        }
+        if is_whole && !is_released && Arc::strong_count(&plain) == 2 {
+            forms.plain = None;
+        }
+        // The first entry is the one to rebuild from, so a whole one goes in front.
+        let (packed, at) = (Arc::new(Plain::Owned(packed)), if is_whole { 0 } else { forms.packed.len() });
+        forms.packed.insert(at, (packing.clone(), packed.clone()));
+        Ok(packed)
+    }
+}
+
+impl Forms {
+    fn plain(&mut self) -> Result<Arc<Plain>> {
+        if let Some(plain) = &self.plain {
+            return Ok(plain.clone());
+        }
+        let (packing, packed) = &self.packed[0];
+        Ok(self.plain.insert(Arc::new(Plain::Owned(packing.unpack(packed.region())?))).clone())
+    }
+}

@@ -1,0 +1,135 @@
+use std::sync::Arc;
+
+use tilewright_graph::{ALIGNMENT, Buffer, Executable, Place, Plan, Replay, Result};
+
+use crate::Context;
+use crate::buffer::{Data, Plain};
+use crate::kernels::{self, Io, Kernel};
+use crate::memory::{Block, Region};
+use crate::pool::Pool;
+
+/// A plan with a kernel for each step.
+pub struct Compiled {
+    context: Arc<Context>,
+    plan: Arc<Plan>,
+    kernels: Vec<Box<dyn Kernel>>,
+    /// For each phase, its step and its number within the step; and how many tasks it has.
+    phases: Vec<(usize, usize)>,
+    tasks: Vec<usize>,
+    scratch_bytes: usize,
+}
+
+/// A plan's memory.
+struct Frame {
+    steps: Vec<Io>,
+    feeds: Vec<Region>,
+    outputs: Vec<Block>,
+    /// The owners of the other regions.
+    _held: Vec<Arc<Plain>>,
+}
+
+impl Compiled {
+    pub fn new(context: Arc<Context>, plan: Arc<Plan>) -> Compiled {
+        let kernels: Vec<_> =
+            plan.steps.iter().map(|step| kernels::choose(&plan, step, context.isa, context.threads)).collect();
+        let (mut phases, mut tasks) = (Vec::new(), Vec::new());
+        for (step, kernel) in kernels.iter().enumerate() {
+            for (phase, count) in kernel.phases().into_iter().enumerate().filter(|&(_, count)| count > 0) {
+                phases.push((step, phase));
+                tasks.push(count);
+            }
+        }
+        let scratch_bytes = kernels.iter().map(|kernel| kernel.scratch_words() * 4).max().unwrap_or(0);
+        Compiled { context, plan, kernels, phases, tasks, scratch_bytes }
+    }
+
+    fn frame(&self, inputs: &[Option<Buffer>], pool: &mut Pool) -> Result<Frame> {
+        let plan = &self.plan;
+        let mut held = Vec::new();
+        let mut hold = |plain: Arc<Plain>| {
+            held.push(plain);
+            held[held.len() - 1].region()
+        };
+        let own = |bytes| Block::dense(bytes).map(|block| Arc::new(Plain::Owned(block)));
+
+        let (shared_at, shared_bytes) =
+            (plan.arena_bytes.next_multiple_of(ALIGNMENT), self.kernels.iter().map(|k| k.shared_bytes()).max());
+        let arena = hold(own(shared_at + shared_bytes.unwrap_or(0))?);
+        let outputs: Vec<_> = plan.outputs.iter().map(|ty| Block::dense(ty.bytes())).collect::<Result<_>>()?;
+        let mut fed = vec![Region::EMPTY; inputs.len()];
+        let mut feeds = Vec::new();
+        for index in (0..inputs.len()).filter(|&index| inputs[index].is_none()) {
+            fed[index] = hold(own(plan.inputs[index].bytes())?);
+            feeds.push(fed[index]);
+        }
+        let data = |value: usize| match plan.values[value].place {
+            Place::Input(index) => inputs[index].as_ref().map(Data::of),
+            _ => None,
+        };
+
+        // Plain forms are taken first, so that packing does not free one that this plan needs.
+        let mut steps = Vec::with_capacity(plan.steps.len());
+        for (step, kernel) in plan.steps.iter().zip(&self.kernels) {
+            let mut locate = |value: usize| match (data(value), plan.values[value].place) {
+                (Some(data), _) => Ok(hold(data?.plain()?)),
+                (None, Place::Input(index)) => Ok(fed[index]),
+                (None, Place::Output(index)) => Ok(outputs[index].region()),
+                (None, Place::Arena(offset)) => Ok(arena.part(offset, plan.values[value].ty.bytes())),
+            };
+            let inputs = step.inputs.iter().enumerate();
+            let inputs =
+                inputs.map(|(i, &value)| if kernel.reads_plain(i) { locate(value) } else { Ok(Region::EMPTY) });
+            steps.push(Io {
+                inputs: inputs.collect::<Result<_>>()?,
+                outputs: step.outputs.iter().map(|&value| locate(value)).collect::<Result<_>>()?,
+                weights: Vec::new(),
+                shared: arena.part(shared_at, kernel.shared_bytes()),
+            });
+        }
+        for ((step, kernel), io) in plan.steps.iter().zip(&self.kernels).zip(&mut steps) {
+            for (input, packing) in kernel.weights() {
+                let data = data(step.inputs[input]).expect("weights are bound inputs")?;
+                io.weights.push(hold(data.packed(packing, pool)?));
+            }
+        }
+        Ok(Frame { steps, feeds, outputs, _held: held })
+    }
+
+    fn execute(&self, frame: &Frame, pool: &mut Pool) -> Result<()> {
+        pool.run(&self.tasks, self.scratch_bytes, &|phase, task, scratch| {
+            let (step, phase) = self.phases[phase];
+            self.kernels[step].run(phase, task, &frame.steps[step], scratch);
+        })
+    }
+}
+
+impl Executable for Compiled {
+    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>> {
+        let pool = &mut *self.context.pool.lock();
+        let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), pool)?;
+        self.execute(&frame, pool)?;
+        Ok(frame.outputs.into_iter().map(|block| Arc::new(Data::owning(block)) as Buffer).collect())
+    }
+
+    fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
+        let frame = self.frame(inputs, &mut self.context.pool.lock())?;
+        Ok(Box::new(Bound { compiled: self, frame }))
+    }
+}
+
+struct Bound {
+    compiled: Arc<Compiled>,
+    frame: Frame,
+}
+
+impl Replay for Bound {
+    fn run(&mut self, feeds: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
+        for (region, bytes) in self.frame.feeds.iter().zip(feeds) {
+            // SAFETY: a feed's block belongs to this replay alone, and no run is under way.
+            unsafe { region.get_mut(0, bytes.len()) }.copy_from_slice(bytes);
+        }
+        self.compiled.execute(&self.frame, &mut self.compiled.context.pool.lock())?;
+        self.frame.outputs.iter_mut().zip(outputs).for_each(|(block, bytes)| bytes.copy_from_slice(block.as_mut()));
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+use std::fmt;
+
+use fearless_simd::{Level, Simd, SimdBase, dispatch};
+
+/// An instruction set that this machine has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Level);
+
+impl Isa {
+    /// The widest one.
+    pub fn best() -> Isa {
+        Isa(Level::new())
+    }
+
+    /// All that have their own kernels, widest first.
+    pub fn available() -> Vec<Isa> {
+        let mut levels = vec![Level::new(), Level::baseline()];
+        #[cfg(target_arch = "x86_64")]
+        levels.insert(1, Level::new().as_avx2().map_or(Level::new(), Level::Avx2));
+        levels.dedup_by_key(|level| std::mem::discriminant(level));
+        levels.into_iter().map(Isa).collect()
+    }
+
+    /// The f32 lanes in a vector.
+    pub(crate) fn lanes(self) -> usize {
+        fn lanes<S: Simd>(_: S) -> usize {
+            S::f32s::LEN
+        }
+        dispatch!(self.0, simd => lanes(simd))
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match (self.lanes(), std::env::consts::ARCH) {
+            (16, _) => "AVX-512",
+            (8, _) => "AVX2",
+            (_, "aarch64") => "NEON",
+            (_, "x86_64" | "x86") => "SSE",
+            _ => "scalar",
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! The micro-kernel: a few rows times one panel, with every sum in a register.
+//!
+//! A panel is two vectors of columns, stored depth by depth, so it is read as one stream and nothing is ever summed
+//! across lanes. Two 16-bit values of neighbouring depths share a word and are widened as they are loaded. The left
+//! operand is broadcast one value at a time, from chunks of [`CHUNK`] depths, which makes every offset a constant.
+
+use fearless_simd::prelude::*;
+use tilewright_graph::DType;
+
+/// Depths are padded to a multiple of this.
+pub const CHUNK: usize = 16;
+
+/// How a panel's words hold its values.
+pub trait Format {
+    const PER_WORD: usize;
+    /// The `which`th value of each word.
+    fn widen<S: Simd>(words: S::u32s, which: usize) -> S::f32s;
+}
+
+pub struct F32;
+pub struct Bf16;
+pub struct F16;
+
+impl Format for F32 {
+    const PER_WORD: usize = 1;
+    #[inline(always)]
+    fn widen<S: Simd>(words: S::u32s, _: usize) -> S::f32s {
+        words.bitcast()
+    }
+}
+
+impl Format for Bf16 {
+    const PER_WORD: usize = 2;
+    #[inline(always)]
+    fn widen<S: Simd>(words: S::u32s, which: usize) -> S::f32s {
+        if which == 0 { words << 16 } else { words & 0xffff_0000 }.bitcast()
+    }
+}
+
+impl Format for F16 {
+    const PER_WORD: usize = 2;
+    #[inline(always)]
+    fn widen<S: Simd>(words: S::u32s, which: usize) -> S::f32s {
+        const REBIAS: u32 = (127 - 15) << 23;
+        let high = if which == 0 { words << 16 } else { words };
+        let magnitude = (high & 0x7fff_0000) >> 3;
+        let normal = magnitude + REBIAS;
+        let large = magnitude.simd_ge(31 << 23).select(normal + REBIAS, normal);
+        // A denormal is the difference between two normal numbers.
+        let small = (normal + (1 << 23)).bitcast::<S::f32s>() - f32::from_bits(REBIAS + (1 << 23));
+        (magnitude.simd_lt(1 << 23).select(small.bitcast(), large) | (high & 0x8000_0000)).bitcast()
+    }
+}
+
+/// The sums of `ROWS` rows with a panel's columns.
+///
+/// Chunk `c` of the left operand starts at `c * chunk_step`. In it, row `r` and depth `d` are at `r * CHUNK + d`, or
+/// if `TRANSPOSED` at `d * CHUNK + r`.
+#[inline(always)]
+pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
+    simd: S,
+    a: &[f32],
+    chunk_step: usize,
+    panel: &[u32],
+) -> [[S::f32s; 2]; ROWS] {
+    let lanes = S::f32s::LEN;
+    let zeros = [[S::f32s::splat(simd, 0.0); 2]; ROWS];
+    // With few rows, odd depths get their own sums, or each multiply-add would wait for the one before.
+    let (mut sums, mut odd) = (zeros, zeros);
+    for (chunk, words) in panel.chunks_exact(CHUNK / F::PER_WORD * 2 * lanes).enumerate() {
+        let a = &a[chunk * chunk_step..][..if TRANSPOSED { (CHUNK - 1) * CHUNK + ROWS } else { ROWS * CHUNK }];
+        for pair in 0..CHUNK / 2 {
+            for which in 0..2 {
+                let depth = 2 * pair + which;
+                let words = &words[depth / F::PER_WORD * 2 * lanes..][..2 * lanes];
+                let left = F::widen::<S>(S::u32s::from_slice(simd, &words[..lanes]), which);
+                let right = F::widen::<S>(S::u32s::from_slice(simd, &words[lanes..]), which);
+                let sums = if ROWS <= 2 && which == 1 { &mut odd } else { &mut sums };
+                for row in 0..ROWS {
+                    let x = S::f32s::splat(simd, a[if TRANSPOSED { depth * CHUNK + row } else { row * CHUNK + depth }]);
+                    sums[row] = [left.mul_add(x, sums[row][0]), right.mul_add(x, sums[row][1])];
+                }
+            }
+        }
+    }
+    if ROWS <= 2 {
+        for row in 0..ROWS {
+            sums[row] = [sums[row][0] + odd[row][0], sums[row][1] + odd[row][1]];
+        }
+    }
+    sums
+}
+
+/// The most rows whose sums fit in registers, for vectors of this many lanes.
+pub const fn max_rows(lanes: usize) -> usize {
+    if lanes == 16 || cfg!(target_arch = "aarch64") { 12 } else { 6 }
+}
+
+/// The smallest tile that has at least `rows` rows, which are at most [`max_rows`].
+pub fn tile_rows(rows: usize) -> usize {
+    [1, 2, 4, 6, 8].into_iter().find(|&tile| tile >= rows).unwrap_or(12)
+}
+
+/// Multiplies a tile of [`tile_rows`] rows by a panel of `dtype`, and stores row `r` at `out[r * pitch..]`.
+pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32], out: &mut [f32], pitch: usize) {
+    fn sized<S: Simd, F: Format, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: &mut [f32], pitch: usize) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let lanes = S::f32s::LEN;
+                for (row, [left, right]) in
+                    multiply::<S, F, ROWS, false>(simd, a, ROWS * CHUNK, panel).into_iter().enumerate()
+                {
+                    left.store_slice(&mut out[row * pitch..][..lanes]);
+                    right.store_slice(&mut out[row * pitch + lanes..][..lanes]);
+                }
+            },
+        );
+    }
+    fn formatted<S: Simd, F: Format>(rows: usize) -> fn(S, &[f32], &[u32], &mut [f32], usize) {
+        match rows {
+            1 => sized::<S, F, 1>,
+            2 => sized::<S, F, 2>,
+            4 => sized::<S, F, 4>,
+            8 if const { max_rows(S::f32s::LEN) > 6 } => sized::<S, F, 8>,
+            12 if const { max_rows(S::f32s::LEN) > 6 } => sized::<S, F, 12>,
+            _ => sized::<S, F, 6>,
+        }
+    }
+    let kernel = match dtype {
+        DType::BF16 => formatted::<S, Bf16>(rows),
+        DType::F16 => formatted::<S, F16>(rows),
+        _ => formatted::<S, F32>(rows),
+    };
+    kernel(simd, a, panel, out, pitch);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        fn widen<S: Simd>(simd: S, half: u32) -> [f32; 2] {
+            [0, 1].map(|which| {
+                F16::widen::<S>(S::u32s::splat(simd, half << (16 * which) | 0x1234 << (16 - 16 * which)), which)[0]
+            })
+        }
+        for half in 0..=u16::MAX {
+            let mut want = [0];
+            DType::F16.decode(bytemuck::bytes_of(&half), &mut want);
+            for got in fearless_simd::dispatch!(crate::Isa::best().0, simd => widen(simd, half.into())) {
+                assert!(got.to_bits() == want[0] || got.is_nan() && f32::from_bits(want[0]).is_nan(), "{half:#x}");
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The CPU back end. A plan becomes a list of phases, each a set of independent tasks, that one pool works through.
+#![allow(unsafe_code)]
+
+mod buffer;
+mod executable;
+mod isa;
+mod kernels;
+mod memory;
+mod pool;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tilewright_graph::{Backend, Buffer, Executable, HostBytes, Plan, Result, ensure};
+
+use self::buffer::Data;
+use self::executable::Compiled;
+pub use self::isa::Isa;
+use self::memory::Block;
+use self::pool::Pool;
+
+/// The most threads that a pool may have.
+pub const MAX_THREADS: usize = 1024;
+
+/// This machine's cores, with one instruction set.
+pub struct Cpu(Arc<Context>);
+
+struct Context {
+    isa: Isa,
+    threads: usize,
+    /// Locked for the whole of a run, which also keeps readers away from state that it updates.
+    pool: Mutex<Pool>,
+}
+
+impl Cpu {
+    /// A back end that works on `threads` threads, the caller's included.
+    pub fn new(threads: usize, isa: Isa) -> Result<Cpu> {
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            "the number of threads must be from 1 to {MAX_THREADS}, not {threads}"
+        );
+        Ok(Cpu(Arc::new(Context { isa, threads, pool: Mutex::new(Pool::new(threads)?) })))
+    }
+}
+
+impl Backend for Cpu {
+    fn upload(&self, bytes: Arc<dyn HostBytes>) -> Result<Buffer> {
+        Ok(Arc::new(Data::borrowing(bytes)?))
+    }
+
+    fn zeros(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Arc::new(Data::owning(Block::zeroed(bytes)?)))
+    }
+
+    fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()> {
+        let _no_run = self.0.pool.lock();
+        into.copy_from_slice(Data::of(buffer)?.plain()?.region().get(0, into.len()));
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>> {
+        Ok(Arc::new(Compiled::new(self.0.clone(), plan)))
+    }
+
+    fn kernels_compiled(&self) -> usize {
+        0
+    }
+}

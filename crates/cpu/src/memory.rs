@@ -1,0 +1,115 @@
+use std::alloc::{self, Layout};
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+use tilewright_graph::{Error, Result};
+
+/// From this size blocks are mapped, so that pages cost nothing until they are used and go back when dropped.
+const MIN_MAPPED: usize = 64 << 10;
+const CACHE_LINE: usize = 64;
+
+/// Zeroed memory that starts on a cache line.
+pub struct Block {
+    region: Region,
+    mapping: Option<MmapMut>,
+}
+
+impl Block {
+    pub fn zeroed(len: usize) -> Result<Block> {
+        let exhausted = || Error::OutOfMemory { device: "cpu".into(), requested: len, free: None };
+        let mut mapping = (len >= MIN_MAPPED).then(|| MmapMut::map_anon(len)).transpose().map_err(|_| exhausted())?;
+        let start = match &mut mapping {
+            Some(mapping) => mapping.as_mut_ptr(),
+            // SAFETY: the layout's size is not zero.
+            None => unsafe { alloc::alloc_zeroed(Self::layout(len)) },
+        };
+        if start.is_null() { Err(exhausted()) } else { Ok(Block { region: Region { start, len }, mapping }) }
+    }
+
+    /// A block that will be written in full, for which large pages mean fewer faults and TLB misses.
+    pub fn dense(len: usize) -> Result<Block> {
+        let block = Block::zeroed(len)?;
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = &block.mapping {
+            _ = mapping.advise(memmap2::Advice::HugePage);
+        }
+        Ok(block)
+    }
+
+    fn layout(len: usize) -> Layout {
+        Layout::from_size_align(len.max(1), CACHE_LINE).expect("blocks on the heap are small")
+    }
+
+    pub fn region(&self) -> Region {
+        self.region
+    }
+
+    pub fn as_mut<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: the block is borrowed mutably, and regions of it are used only during a run that borrows it too.
+        unsafe { self.region.get_mut(0, self.region.len / size_of::<T>()) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.mapping.is_none() {
+            // SAFETY: `zeroed` allocated it with this layout.
+            unsafe { alloc::dealloc(self.region.start, Self::layout(self.region.len)) }
+        }
+    }
+}
+
+/// Memory that tasks share. Whoever makes one keeps its owner alive for as long as it is used.
+///
+/// Within a phase, what one task writes no other task touches, and phases are ordered by the pool. That is what makes
+/// `get` sound, and what each caller of `get_mut` must show.
+#[derive(Clone, Copy)]
+pub struct Region {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: see the type's rule on sharing.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub const EMPTY: Region = Region { start: std::ptr::dangling_mut::<u64>().cast(), len: 0 };
+
+    /// Bytes that will only be read.
+    pub fn of(bytes: &[u8]) -> Region {
+        Region { start: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Region {
+        Region { start: self.locate(offset, len), len }
+    }
+
+    #[inline(always)]
+    fn locate<T>(&self, first: usize, count: usize) -> *mut T {
+        let (start, room) = (self.start.cast::<T>(), self.len / size_of::<T>());
+        assert!(first <= room && count <= room - first && start.is_aligned(), "a kernel left its buffer");
+        start.wrapping_add(first)
+    }
+
+    /// `count` elements from the `first`th.
+    #[inline(always)]
+    pub fn get<T: Pod>(&self, first: usize, count: usize) -> &[T] {
+        // SAFETY: the range is checked, any bytes are a `T`, and no task writes what another reads.
+        unsafe { std::slice::from_raw_parts(self.locate(first, count), count) }
+    }
+
+    /// # Safety
+    /// The region is part of a [`Block`], and nothing else uses the range while the slice lives.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn get_mut<T: Pod>(&self, first: usize, count: usize) -> &mut [T] {
+        // SAFETY: the range is checked, any bytes are a `T`, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.locate(first, count), count) }
+    }
+}

@@ -1,0 +1,189 @@
+//! The thread pool, entered once per plan.
+//!
+//! All tasks of a run draw tickets from one counter, and a task starts once every task of the phases before its own is
+//! done. There are no barriers: a thread that the system has put aside holds nobody up unless it holds a task.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+use tilewright_graph::{Error, Result};
+
+use crate::memory::Block;
+
+/// How long an idle worker spins before it parks: longer than the gap between two decoding steps.
+const SPIN: Duration = Duration::from_micros(500);
+
+/// A thread's own memory.
+pub struct Scratch {
+    pub block: Block,
+    /// Says what the block holds, for a later task of the same phase. It is `None` when a phase starts.
+    pub holds: Option<usize>,
+}
+
+/// Does one task: `(phase, task, scratch)`.
+type Work<'a> = &'a (dyn Fn(usize, usize, &mut Scratch) + Sync);
+
+#[repr(align(128))]
+#[derive(Default)]
+struct Counter(AtomicUsize);
+
+struct Job<'a> {
+    phases: &'a [usize],
+    work: Work<'a>,
+    next: Counter,
+    done: Counter,
+    failed: AtomicBool,
+}
+
+struct Shared {
+    /// Workers hold the read lock while they use the job, so taking it back waits for them.
+    job: RwLock<Option<&'static Job<'static>>>,
+    round: Counter,
+    closing: AtomicBool,
+    scratch: Vec<Mutex<Scratch>>,
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    scratch_bytes: usize,
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> Result<Pool> {
+        let scratch = (0..threads).map(|_| Ok(Mutex::new(Scratch { block: Block::zeroed(0)?, holds: None })));
+        let scratch = scratch.collect::<Result<_>>()?;
+        let shared =
+            Arc::new(Shared { job: RwLock::new(None), round: Counter::default(), closing: false.into(), scratch });
+        let mut pool = Pool { shared, workers: Vec::new(), scratch_bytes: 0 };
+        for index in 1..threads {
+            let shared = pool.shared.clone();
+            let worker = thread::Builder::new().name(format!("tilewright-{index}")).spawn(move || shared.serve(index));
+            pool.workers.push(worker.map_err(|error| Error::Device(format!("cannot start thread {index}: {error}")))?);
+        }
+        Ok(pool)
+    }
+
+    /// Runs `phases[p]` tasks of each phase `p`, phase after phase, with this much scratch for every thread.
+    pub fn run(&mut self, phases: &[usize], scratch_bytes: usize, work: Work) -> Result<()> {
+        if scratch_bytes > self.scratch_bytes {
+            for scratch in &self.shared.scratch {
+                scratch.lock().block = Block::zeroed(scratch_bytes)?;
+            }
+            self.scratch_bytes = scratch_bytes;
+        }
+        let job = Job { phases, work, next: Counter::default(), done: Counter::default(), failed: false.into() };
+        let is_shared = phases.iter().any(|&tasks| tasks > 1) && !self.workers.is_empty();
+        if is_shared {
+            // SAFETY: the job is taken back below, before it is dropped, and nothing in between unwinds.
+            *self.shared.job.write() = Some(unsafe { std::mem::transmute::<&Job<'_>, &'static Job<'static>>(&job) });
+            self.wake();
+        }
+        job.work_through(&mut self.shared.scratch[0].lock());
+        if is_shared {
+            job.wait_for(phases.iter().sum());
+            *self.shared.job.write() = None;
+        }
+        if job.failed.into_inner() { Err(Error::Device("a CPU kernel panicked".into())) } else { Ok(()) }
+    }
+
+    fn wake(&self) {
+        self.shared.round.0.fetch_add(1, Release);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Release);
+        self.wake();
+        self.workers.drain(..).for_each(|worker| _ = worker.join());
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let mut seen = 0;
+        while !self.closing.load(Acquire) {
+            let idle_since = Instant::now();
+            spin_until(|| {
+                let is_new = self.round.0.load(Acquire) != seen;
+                if !is_new && idle_since.elapsed() > SPIN {
+                    thread::park();
+                }
+                is_new
+            });
+            seen = self.round.0.load(Acquire);
+            if let Some(job) = *self.job.read() {
+                job.work_through(&mut self.scratch[index].lock());
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    fn work_through(&self, scratch: &mut Scratch) {
+        let (mut ticket, mut first) = (self.next.0.fetch_add(1, Relaxed), 0);
+        for (phase, &tasks) in self.phases.iter().enumerate() {
+            scratch.holds = None;
+            if ticket < first + tasks {
+                self.wait_for(first);
+            }
+            while ticket < first + tasks {
+                if catch_unwind(AssertUnwindSafe(|| (self.work)(phase, ticket - first, scratch))).is_err() {
+                    self.failed.store(true, Relaxed);
+                }
+                self.done.0.fetch_add(1, Release);
+                ticket = self.next.0.fetch_add(1, Relaxed);
+            }
+            first += tasks;
+        }
+    }
+
+    fn wait_for(&self, tasks: usize) {
+        spin_until(|| self.done.0.load(Acquire) >= tasks);
+    }
+}
+
+/// Spins, and after a while yields too, in case the thread being waited for needs this core.
+fn spin_until(mut is_ready: impl FnMut() -> bool) {
+    let mut spins = 0u32;
+    while !is_ready() {
+        spins = spins.saturating_add(1);
+        if spins < 1000 { std::hint::spin_loop() } else { thread::yield_now() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_and_after_the_phases_before_it() {
+        let phases = [3, 0, 1, 17, 2, 5];
+        let mut pool = Pool::new(5).unwrap();
+        for _ in 0..200 {
+            let finished: Vec<_> = phases.iter().map(|_| AtomicUsize::new(0)).collect();
+            let all_ran =
+                |upto: usize| (0..upto).all(|phase| finished[phase].load(Relaxed) == (1 << phases[phase]) - 1);
+            let work = |phase: usize, task: usize, _: &mut Scratch| {
+                assert!(all_ran(phase));
+                finished[phase].fetch_add(1 << task, Relaxed);
+            };
+            pool.run(&phases, 0, &work).unwrap();
+            assert!(all_ran(phases.len()));
+        }
+    }
+
+    #[test]
+    fn a_panic_is_an_error_and_the_pool_goes_on() {
+        let mut pool = Pool::new(2).unwrap();
+        assert!(pool.run(&[4, 4], 0, &|phase, task, _| assert!((phase, task) != (0, 2))).is_err());
+        assert!(pool.run(&[4], 0, &|_, _, _| ()).is_ok());
+    }
+}

@@ -1,0 +1,152 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustc_hash::FxHashMap;
+use tilewright_graph::{ALIGNMENT, Backend, Buffer, Error, Executable, HostBytes, Place, Plan, Replay, Result};
+use tilewright_kernel::{Binding, Driver, Kernel, KernelCache, Launch, Residence};
+
+use crate::kernels::{Recipe, Slot};
+use crate::replay::Recorded;
+use crate::schedule;
+
+/// Uploads go in pieces of this size, so that a mapped file's pages can be let go as they are copied.
+const UPLOAD_BYTES: usize = 32 << 20;
+
+/// A device behind a driver.
+pub struct Gpu<D: Driver>(Arc<Context<D>>);
+
+pub(crate) struct Context<D: Driver> {
+    pub driver: D,
+    pub kernels: KernelCache<D>,
+}
+
+impl<D: Driver> Gpu<D> {
+    /// Runs plans on this driver.
+    pub fn new(driver: D) -> Self {
+        Gpu(Arc::new(Context { driver, kernels: KernelCache::default() }))
+    }
+}
+
+impl<D: Driver> Context<D> {
+    pub fn allocate(&self, bytes: usize, residence: Residence) -> Result<Binding<D>> {
+        Ok(Binding { memory: Arc::new(self.driver.allocate(bytes, residence)?), offset: 0, bytes })
+    }
+
+    /// Compiles on all cores; the driver's compiler uses one for each kernel.
+    fn compile(&self, kernels: &[Arc<Kernel>]) -> Result<FxHashMap<*const Kernel, Arc<D::Module>>> {
+        let next = AtomicUsize::new(0);
+        let missing: Vec<_> = kernels.iter().filter(|kernel| !self.kernels.contains(kernel)).collect();
+        if missing.len() > 1 {
+            std::thread::scope(|scope| {
+                for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(missing.len()) {
+                    scope.spawn(|| {
+                        while let Some(kernel) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
+                            // A failure shows again below, where it is returned.
+                            _ = self.kernels.get(&self.driver, kernel);
+                        }
+                    });
+                }
+            });
+        }
+        kernels.iter().map(|kernel| Ok((Arc::as_ptr(kernel), self.kernels.get(&self.driver, kernel)?))).collect()
+    }
+}
+
+pub(crate) fn binding<D: Driver>(buffer: &Buffer) -> Result<&Binding<D>> {
+    buffer.downcast_ref().ok_or_else(|| Error::Invalid("a buffer belongs to another device".into()))
+}
+
+impl<D: Driver> Backend for Gpu<D> {
+    fn upload(&self, host: Arc<dyn HostBytes>) -> Result<Buffer> {
+        let buffer = self.0.allocate(host.bytes().len(), Residence::Device)?;
+        for (piece, offset) in host.bytes().chunks(UPLOAD_BYTES).zip((0..).step_by(UPLOAD_BYTES)) {
+            self.0.driver.write(&buffer.memory, offset, piece)?;
+            host.release(offset..offset + piece.len());
+        }
+        Ok(Arc::new(buffer))
+    }
+
+    fn zeros(&self, bytes: usize) -> Result<Buffer> {
+        let buffer = self.0.allocate(bytes, Residence::Device)?;
+        self.0.driver.clear(&buffer.memory)?;
+        Ok(Arc::new(buffer))
+    }
+
+    fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()> {
+        self.0.driver.read(&binding::<D>(buffer)?.memory, into)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.0.driver.wait()
+    }
+
+    fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>> {
+        let recipes = schedule::recipes(&plan, self.0.driver.capabilities())?;
+        let modules = self.0.compile(&schedule::distinct(&recipes))?;
+        let calls: Vec<_> = (recipes.iter().enumerate())
+            .flat_map(|(step, recipes)| recipes.iter().map(move |recipe| (step, recipe)))
+            .map(|(step, recipe)| (step, recipe.clone(), modules[&Arc::as_ptr(&recipe.kernel)].clone()))
+            .collect();
+        let scratch_bytes = calls.iter().map(|(_, recipe, _)| recipe.scratch_bytes).max().unwrap_or(0);
+        Ok(Arc::new(Compiled { context: self.0.clone(), plan, calls, scratch_bytes }))
+    }
+
+    fn kernels_compiled(&self) -> usize {
+        self.0.kernels.compiled()
+    }
+}
+
+/// A plan with its kernels.
+pub(crate) struct Compiled<D: Driver> {
+    pub context: Arc<Context<D>>,
+    pub plan: Arc<Plan>,
+    /// Each launch's step, recipe and module.
+    calls: Vec<(usize, Recipe, Arc<D::Module>)>,
+    /// Room after the arena, for what one step's launches hand to each other.
+    scratch_bytes: usize,
+}
+
+impl<D: Driver> Compiled<D> {
+    /// The plan's launches over these buffers and a new arena.
+    pub fn launches(&self, inputs: &[Binding<D>], outputs: &[Binding<D>]) -> Result<Vec<Launch<D>>> {
+        let plan = &self.plan;
+        let scratch = plan.arena_bytes.next_multiple_of(ALIGNMENT);
+        let arena = self.context.allocate(scratch + self.scratch_bytes, Residence::Device)?;
+        let locate = |value: usize| match plan.values[value].place {
+            Place::Input(index) => inputs[index].clone(),
+            Place::Output(index) => outputs[index].clone(),
+            Place::Arena(offset) => Binding { offset, bytes: plan.values[value].ty.bytes(), ..arena.clone() },
+        };
+        let can_overlap = self.context.driver.capabilities().overlap;
+        let launches = self.calls.iter().enumerate().map(|(index, (step, recipe, module))| {
+            let buffers = recipe.slots.iter().map(|slot| match *slot {
+                Slot::Input(index) => locate(plan.steps[*step].inputs[index]),
+                Slot::Output(index) => locate(plan.steps[*step].outputs[index]),
+                Slot::Scratch => Binding { offset: scratch, bytes: recipe.scratch_bytes, ..arena.clone() },
+            });
+            Launch {
+                module: module.clone(),
+                blocks: recipe.blocks,
+                buffers: buffers.collect(),
+                arguments: recipe.arguments.clone(),
+                // The first launch waits for everything before it, which settles the plan's inputs.
+                overlap: can_overlap && index > 0,
+            }
+        });
+        Ok(launches.collect())
+    }
+}
+
+impl<D: Driver> Executable for Compiled<D> {
+    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>> {
+        let inputs: Vec<_> = inputs.iter().map(|buffer| binding(buffer).cloned()).collect::<Result<_>>()?;
+        let outputs = self.plan.outputs.iter().map(|ty| self.context.allocate(ty.bytes(), Residence::Device));
+        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        self.context.driver.launch(&self.launches(&inputs, &outputs)?)?;
+        Ok(outputs.into_iter().map(|output| Arc::new(output) as Buffer).collect())
+    }
+
+    fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
+        Ok(Box::new(Recorded::new(&self, inputs)?))
+    }
+}

@@ -1,0 +1,97 @@
+//! The engine for a few rows, where the time goes to reading the right operand once.
+//!
+//! A block takes a few rows of each matrix and spreads their length over its threads, 16 bytes a load. All of a
+//! block's loads are issued at once, before the wait, so weights stream into registers while the previous launch
+//! ends. Each block computes the left operand for itself, norm included. Branches share one launch.
+
+use tilewright_graph::{Branch, Expr, Matmul, Result};
+use tilewright_kernel::{Usage, Val};
+
+use super::{Parts, matrices};
+use crate::kernels::loader::{Loader, Team, vector_width};
+use crate::kernels::{Frame, Recipe, Site, Sizes, tune};
+
+/// The most rows that it takes.
+pub const MAX_ROWS: usize = 8;
+
+/// The most sums that a thread carries.
+const MAX_SUMS: usize = 32;
+
+pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
+    let inputs = || matrices(matmul).filter_map(Expr::as_load).map(|(input, _)| input);
+    let sizes = if inputs().all(|input| site.inputs[input].is_weight) { Sizes::Fixed } else { Sizes::Variable };
+    let widest = matrices(matmul).map(|matrix| matrix.dtype().size()).max().unwrap_or(4);
+    let vector = vector_width(&matmul.a, 16 / widest);
+    let pieces = matmul.a.width() / vector as usize;
+    // Without shuffles every sum goes through shared memory, which bounds the block.
+    let most_threads = tune("THREADS", 256).min(64 * site.capabilities.subgroup as usize);
+    let rounds = pieces.div_ceil(most_threads);
+    let threads = site.block_of(pieces.div_ceil(rounds));
+    let all_columns: usize = matrices(matmul).map(Expr::rows).sum();
+    // Rows of matrices per block: as many as registers hold, while every multiprocessor still gets blocks.
+    let share =
+        (tune("LOADS", 16) / rounds).min(all_columns / (tune("BLOCKS", 2) * site.capabilities.processors as usize));
+
+    site.kernel("matmul_streaming", threads, sizes, |f| {
+        inputs().for_each(|input| _ = f.input_as(input, |usage| Usage { streamed: tune("STREAM", 1) == 1, ..usage }));
+        let (k, a) = (f.k, Loader::new(f, &matmul.a));
+        let team = Team { size: threads, member: k.thread(), vector };
+        let mut blocks = 0;
+        for (index, branch) in matmul.branches.iter().enumerate() {
+            let sums_per_column = matmul.a.rows().next_power_of_two() * branch.matrices.len().next_power_of_two();
+            let columns = 1 << (share / branch.matrices.len()).clamp(1, MAX_SUMS / sums_per_column).ilog2();
+            let (first, count) = (f.size(blocks), branch.epilogue.width().div_ceil(columns));
+            let (parts, block) = (Parts::new(f, index, branch), k.block() - first);
+            let is_mine = if matmul.branches.len() == 1 { f.always() } else { block.lt(f.size(count)) };
+            k.when(is_mine, || tile(f, &a, &parts, branch, team, block, columns as u32));
+            blocks += count;
+        }
+        blocks
+    })
+}
+
+/// Computes the output's columns from `block * columns`, for every row.
+fn tile<'k>(
+    f: &Frame<'k>,
+    a: &Loader<'_, 'k>,
+    parts: &Parts<'_, 'k>,
+    branch: &Branch,
+    team: Team<'k>,
+    block: Val<'k>,
+    columns: u32,
+) {
+    let (k, m, n) = (f.k, branch.epilogue.rows() as u32, parts.epilogue.width());
+    let is_exact = branch.epilogue.width().is_multiple_of(columns as usize);
+    let clamped = |column: Val<'k>| if is_exact { column } else { column.min(n - 1) };
+    let matrices = &parts.matrices;
+    let b: Vec<_> =
+        (0..columns).flat_map(|c| matrices.iter().map(move |b| b.row(clamped(block * columns + c)))).collect();
+    let (out_row, out_column) = (k.thread() / columns, block * columns + k.thread() % columns);
+    let (row, column) = (out_row.min(m - 1), clamped(out_column));
+
+    k.wait();
+    // Without a wait to move them above, the loads still belong ahead of the left operand's reductions.
+    a.sweep(team, |depth, _| b.iter().for_each(|b| b.preload(depth, team.vector)));
+    parts.epilogue.row(row).preload(column, 1);
+    let a_rows: Vec<_> = (0..m).map(|row| a.row(k.uint(row)).reduced(team)).collect();
+    let sums: Vec<Vec<_>> = (0..m).map(|_| b.iter().map(|_| k.variable(k.float(0.0))).collect()).collect();
+    a.sweep(team, |depth, live| {
+        for (a, sums) in a_rows.iter().zip(&sums) {
+            let x = a.at(depth, team.vector);
+            for (b, sum) in b.iter().zip(sums) {
+                let before = sum.get();
+                let after = b.at(depth, team.vector).iter().zip(&x).fold(before, |sum, (&w, &x)| w.mul_add(x, sum));
+                sum.set(live.select(after, before));
+            }
+        }
+    });
+
+    // Sums are laid out by row, column and matrix, each padded to a power of two.
+    let group = matrices.len().next_power_of_two();
+    let mut values = vec![k.float(0.0); (m.next_power_of_two() * columns) as usize * group];
+    for (slots, sums) in values.chunks_mut(group).zip(sums.iter().flat_map(|row| row.chunks(matrices.len()))) {
+        slots.iter_mut().zip(sums).for_each(|(slot, sum)| *slot = sum.get());
+    }
+    let products: Vec<_> = k.sum_each(values, group as u32).into_iter().map(|sum| vec![sum]).collect();
+    k.when(out_row.lt(m) & out_column.lt(n), || parts.finish(row, column, &products, f.always()));
+}

@@ -1,0 +1,9 @@
+//! The GPU back end: each kernel written once, and plans that run on any [`tilewright_kernel::Driver`].
+
+mod backend;
+mod kernels;
+mod replay;
+mod schedule;
+
+pub use backend::Gpu;
+pub use schedule::kernels_of;

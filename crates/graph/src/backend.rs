@@ -1,0 +1,56 @@
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Plan, Result};
+
+/// Memory on a device. Only the back end that made it knows what is inside.
+pub type Buffer = Arc<dyn Any + Send + Sync>;
+
+/// Bytes on the host that never change.
+pub trait HostBytes: Send + Sync {
+    /// The bytes.
+    fn bytes(&self) -> &[u8];
+
+    /// Says that a range has been copied and need not stay in memory. Returns whether that freed it; it can still
+    /// be read either way.
+    fn release(&self, _range: Range<usize>) -> bool {
+        false
+    }
+}
+
+impl<T: bytemuck::NoUninit + Send + Sync> HostBytes for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+/// A device, as the compiler sees it.
+pub trait Backend: Send + Sync {
+    /// Makes host bytes readable by plans.
+    fn upload(&self, bytes: Arc<dyn HostBytes>) -> Result<Buffer>;
+    /// Zeroed memory that plans may update in place.
+    fn zeros(&self, bytes: usize) -> Result<Buffer>;
+    /// Copies a whole buffer out, once the work that writes it is done.
+    fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()>;
+    /// Waits for all work started so far.
+    fn wait(&self) -> Result<()>;
+    /// Prepares a plan, compiling the kernels that it lacks.
+    fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>>;
+    /// How many kernels have been compiled so far.
+    fn kernels_compiled(&self) -> usize;
+}
+
+/// A plan that a device can run.
+pub trait Executable: Send + Sync {
+    /// Starts one run, with a buffer for each input, and returns new buffers for its outputs.
+    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>>;
+    /// Fixes all memory for repeated runs. Inputs that are `None` are fed from the host each time.
+    fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>>;
+}
+
+/// A plan bound to its memory. Running it neither compiles nor allocates.
+pub trait Replay: Send {
+    /// Runs with these bytes for the fed inputs, waits, and copies the outputs out. The caller checks the sizes.
+    fn run(&mut self, feeds: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()>;
+}

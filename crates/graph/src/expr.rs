@@ -1,0 +1,250 @@
+use std::fmt;
+
+use rustc_hash::FxHashMap;
+
+use crate::{BinaryOp, DType, ReduceOp, UnaryOp, View};
+
+/// A term's index in its expression.
+pub type TermId = usize;
+
+/// What a term computes at one point of its expression's space. Arithmetic is done in the computed type: a result
+/// in f16 or bf16 is an explicit cast.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TermOp {
+    /// A word.
+    Const(u32),
+    /// The view's position, as u32.
+    Index(View),
+    /// An element of one of the step's inputs.
+    #[allow(missing_docs)]
+    Load { input: usize, view: View },
+    /// The input's element at the view's position plus `index * stride`, or zero unless `index < rows`.
+    #[allow(missing_docs)]
+    Gather { input: usize, view: View, index: TermId, rows: usize, stride: usize },
+    /// In a matmul's epilogue, the product with the branch's nth matrix.
+    Product(usize),
+    /// A function of one term.
+    Unary(UnaryOp, TermId),
+    /// A function of two terms.
+    Binary(BinaryOp, TermId, TermId),
+    /// The second term where the first holds, else the third.
+    Select(TermId, TermId, TermId),
+    /// A term converted to this term's type.
+    Cast(TermId),
+    /// A term folded over the whole row.
+    RowReduce(ReduceOp, TermId),
+    /// A term's value half a row away.
+    RowSwap(TermId),
+}
+
+impl TermOp {
+    /// The terms it reads.
+    pub fn arguments(&self) -> impl Iterator<Item = TermId> + use<> {
+        let ids = match *self {
+            TermOp::Const(_) | TermOp::Index(_) | TermOp::Load { .. } | TermOp::Product(_) => [None; 3],
+            TermOp::Gather { index: a, .. }
+            | TermOp::Unary(_, a)
+            | TermOp::Cast(a)
+            | TermOp::RowReduce(_, a)
+            | TermOp::RowSwap(a) => [Some(a), None, None],
+            TermOp::Binary(_, a, b) => [Some(a), Some(b), None],
+            TermOp::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+        };
+        ids.into_iter().flatten()
+    }
+
+    /// A copy whose argument `i` has become `ids[i]`.
+    pub(crate) fn renumbered(&self, ids: &[TermId]) -> TermOp {
+        let mut op = self.clone();
+        match &mut op {
+            TermOp::Const(_) | TermOp::Index(_) | TermOp::Load { .. } | TermOp::Product(_) => {}
+            TermOp::Gather { index: a, .. }
+            | TermOp::Unary(_, a)
+            | TermOp::Cast(a)
+            | TermOp::RowReduce(_, a)
+            | TermOp::RowSwap(a) => *a = ids[*a],
+            TermOp::Binary(_, a, b) => (*a, *b) = (ids[*a], ids[*b]),
+            TermOp::Select(a, b, c) => (*a, *b, *c) = (ids[*a], ids[*b], ids[*c]),
+        }
+        op
+    }
+
+    /// Its view of the expression's space, if it has one.
+    pub fn view(&self) -> Option<&View> {
+        match self {
+            TermOp::Index(view) | TermOp::Load { view, .. } | TermOp::Gather { view, .. } => Some(view),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn view_mut(&mut self) -> Option<&mut View> {
+        match self {
+            TermOp::Index(view) | TermOp::Load { view, .. } | TermOp::Gather { view, .. } => Some(view),
+            _ => None,
+        }
+    }
+}
+
+/// One value of an expression.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Term {
+    /// How it is computed.
+    pub op: TermOp,
+    /// Its type.
+    pub dtype: DType,
+}
+
+/// A value at every point of a space, whose last axis is the *row*.
+///
+/// This is the one thing that fusion produces. It is the body of an elementwise or row-wise kernel, how a matmul or
+/// attention loads its operands, and a matmul's epilogue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Expr {
+    /// The space: at least one axis, none empty.
+    pub dims: Vec<usize>,
+    /// Arguments come first; the last term is the result.
+    pub terms: Vec<Term>,
+}
+
+impl Expr {
+    /// Fusion stops at this many terms.
+    pub const MAX_TERMS: usize = 64;
+
+    /// The length of a row.
+    pub fn width(&self) -> usize {
+        self.dims[self.dims.len() - 1]
+    }
+
+    /// Every axis but the row.
+    pub fn outer_dims(&self) -> &[usize] {
+        &self.dims[..self.dims.len() - 1]
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.outer_dims().iter().product()
+    }
+
+    /// The result's term.
+    pub fn result(&self) -> TermId {
+        self.terms.len() - 1
+    }
+
+    /// The result's type.
+    pub fn dtype(&self) -> DType {
+        self.terms[self.result()].dtype
+    }
+
+    /// The input and view, if the expression is a single load.
+    pub fn as_load(&self) -> Option<(usize, &View)> {
+        match &self.terms[..] {
+            [Term { op: TermOp::Load { input, view }, .. }] => Some((*input, view)),
+            _ => None,
+        }
+    }
+
+    /// Whether some term folds a row.
+    pub fn reduces(&self) -> bool {
+        self.terms.iter().any(|term| matches!(term.op, TermOp::RowReduce(..)))
+    }
+
+    /// Whether some term reads other columns than its own.
+    pub fn is_row_wise(&self) -> bool {
+        self.reduces() || self.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(_)))
+    }
+
+    /// For each term, whether it is the same along a row.
+    pub fn uniform_terms(&self) -> Vec<bool> {
+        let mut uniform: Vec<bool> = Vec::with_capacity(self.terms.len());
+        for Term { op, .. } in &self.terms {
+            uniform.push(match op {
+                TermOp::RowReduce(..) => true,
+                TermOp::Product(_) | TermOp::RowSwap(_) => false,
+                _ => op.view().is_none_or(|view| view.column_stride() == 0) && op.arguments().all(|id| uniform[id]),
+            });
+        }
+        uniform
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> impl Iterator<Item = &mut usize> {
+        self.terms.iter_mut().filter_map(|term| match &mut term.op {
+            TermOp::Load { input, .. } | TermOp::Gather { input, .. } => Some(input),
+            _ => None,
+        })
+    }
+
+    /// Joins neighbouring axes that every view walks as one. Rows stay whole where terms depend on them.
+    pub(crate) fn coalesce(&mut self) {
+        let axes = self.dims.len() - usize::from(self.is_row_wise());
+        for inner in (1..axes).rev() {
+            let (outer_size, inner_size) = (self.dims[inner - 1], self.dims[inner]);
+            let mut views = self.terms.iter().filter_map(|term| term.op.view());
+            if outer_size == 1
+                || inner_size == 1
+                || views.all(|v| v.strides[inner - 1] == v.strides[inner] * inner_size)
+            {
+                for view in self.terms.iter_mut().filter_map(|term| term.op.view_mut()) {
+                    view.strides.remove(if inner_size == 1 { inner } else { inner - 1 });
+                }
+                self.dims[inner - 1] *= self.dims.remove(inner);
+            }
+        }
+    }
+}
+
+impl fmt::Display for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?}", self.dims)?;
+        for (id, Term { op, dtype }) in self.terms.iter().enumerate() {
+            write!(f, " t{id}:{dtype}=")?;
+            match op {
+                TermOp::Const(word) => write!(f, "{}", dtype.value(*word))?,
+                TermOp::Index(view) => write!(f, "{view}")?,
+                TermOp::Load { input, view } => write!(f, "in{input}{view}")?,
+                TermOp::Gather { input, view, index, stride, .. } => write!(f, "in{input}{view}+t{index}*{stride}")?,
+                op => write!(f, "{op:?}")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Builds an expression in which no term stands twice.
+pub(crate) struct ExprBuilder {
+    pub expr: Expr,
+    known: FxHashMap<Term, TermId>,
+}
+
+impl ExprBuilder {
+    /// An empty expression over `dims`; a scalar is one row of one.
+    pub fn new(dims: &[usize]) -> Self {
+        let dims = if dims.is_empty() { vec![1] } else { dims.to_vec() };
+        ExprBuilder { expr: Expr { dims, terms: Vec::new() }, known: FxHashMap::default() }
+    }
+
+    pub fn push(&mut self, mut op: TermOp, dtype: DType) -> TermId {
+        if let Some(view) = op.view_mut() {
+            view.strides.resize(self.expr.dims.len(), 0);
+        }
+        *self.known.entry(Term { op, dtype }).or_insert_with_key(|term| {
+            self.expr.terms.push(term.clone());
+            self.expr.terms.len() - 1
+        })
+    }
+
+    pub fn float(&mut self, value: f32) -> TermId {
+        self.push(TermOp::Const(value.to_bits()), DType::F32)
+    }
+
+    pub fn float_op(&mut self, op: BinaryOp, a: TermId, b: TermId) -> TermId {
+        self.push(TermOp::Binary(op, a, b), DType::F32)
+    }
+
+    /// Ends the expression with its last term, converted to `dtype`.
+    pub fn finish(mut self, dtype: DType) -> Expr {
+        if self.expr.dtype() != dtype {
+            self.push(TermOp::Cast(self.expr.result()), dtype);
+        }
+        self.expr
+    }
+}

@@ -1,0 +1,58 @@
+//! The fusion rules. They see steps, sizes and strides, and never a model.
+
+mod inline;
+mod matmul;
+
+use std::collections::BTreeSet;
+
+use crate::lower::Draft;
+use crate::{Place, Value, Work};
+
+/// Steps in the order in which they run, with who writes and reads each value.
+struct Fuser<'a> {
+    values: &'a [Value],
+    steps: Vec<Option<Draft>>,
+    writer: Vec<Option<usize>>,
+    readers: Vec<BTreeSet<usize>>,
+}
+
+pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>) -> Vec<Draft> {
+    let mut fuser = Fuser {
+        values,
+        steps: drafts.iter().map(|_| None).collect(),
+        writer: vec![None; values.len()],
+        readers: vec![BTreeSet::new(); values.len()],
+    };
+    for (at, draft) in drafts.into_iter().enumerate() {
+        fuser.put(at, draft);
+    }
+    fuser.join_sibling_matmuls();
+    fuser.inline_maps(|reader| matches!(reader, Work::Map(_)));
+    // Epilogues go first: they run once per element, where a prologue runs once per task.
+    fuser.attach_epilogues();
+    fuser.inline_maps(|_| true);
+    fuser.steps.into_iter().flatten().collect()
+}
+
+impl Fuser<'_> {
+    fn put(&mut self, at: usize, mut draft: Draft) {
+        draft.work.for_each_input(|&mut value| _ = self.readers[value].insert(at));
+        draft.outputs.iter().for_each(|&value| self.writer[value] = Some(at));
+        self.steps[at] = Some(draft);
+    }
+
+    fn take(&mut self, at: usize) -> Draft {
+        let mut draft = self.steps[at].take().expect("rules take only live steps");
+        draft.work.for_each_input(|&mut value| _ = self.readers[value].remove(&at));
+        draft
+    }
+
+    fn work(&self, at: usize) -> Option<&Work> {
+        self.steps[at].as_ref().map(|draft| &draft.work)
+    }
+
+    /// Whether nothing outside the plan sees the value.
+    fn is_internal(&self, value: usize) -> bool {
+        matches!(self.values[value].place, Place::Arena(_))
+    }
+}

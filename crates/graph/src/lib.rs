@@ -1,0 +1,32 @@
+//! The graph that every front end builds, and the device-independent half of the compiler.
+//!
+//! A [`Graph`] is lowered to one [`Step`] per computing node, steps are fused, and their intermediate values get
+//! places in one arena. The result is a [`Plan`], which a [`Backend`] turns into something it can run.
+
+mod backend;
+mod dtype;
+mod error;
+mod expr;
+mod fuse;
+mod graph;
+mod lower;
+pub mod math;
+mod memory;
+mod op;
+mod plan;
+pub mod reference;
+mod scalar;
+mod step;
+mod view;
+
+pub use backend::{Backend, Buffer, Executable, HostBytes, Replay};
+pub use dtype::{DType, Type};
+pub use error::{Error, Result};
+pub use expr::{Expr, Term, TermId, TermOp};
+pub use graph::{Graph, Node, NodeId};
+pub use memory::ALIGNMENT;
+pub use op::{Op, PoolShape, Role};
+pub use plan::{Fusion, Place, Plan, Value};
+pub use scalar::{BinaryOp, ReduceOp, UnaryOp, cast};
+pub use step::{Attention, Branch, Map, Matmul, Pick, Step, Work};
+pub use view::View;

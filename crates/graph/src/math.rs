@@ -1,0 +1,184 @@
+//! Elementary functions in plain f32 arithmetic, written once for the CPU and for GPU kernels.
+//!
+//! They have no branches, so loops over them vectorise, and they give the same bits on every device.
+
+use std::f32::consts::{FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E};
+use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
+
+/// An f32, or a value that stands for one in a kernel.
+pub trait Real: Copy + Mul<Output = Self> + Div<Output = Self> + Add<f32, Output = Self> {
+    /// The u32 that holds its bits.
+    type Bits: Copy
+        + BitXor<Output = Self::Bits>
+        + BitAnd<u32, Output = Self::Bits>
+        + Shl<u32, Output = Self::Bits>
+        + Shr<u32, Output = Self::Bits>
+        + Sub<Output = Self::Bits>;
+
+    /// A constant, in the same kernel as `self`.
+    fn constant(self, value: f32) -> Self;
+    /// `self * a + b`, rounded once.
+    fn fma(self, a: Self, b: Self) -> Self;
+    /// `then` if `self < limit`, else `otherwise`.
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    /// `nan` if `self` is NaN, else `otherwise`.
+    fn if_nan(self, nan: Self, otherwise: Self) -> Self;
+    /// The bits of `self`, plus `add` with wrapping.
+    fn bits_plus(self, add: u32) -> Self::Bits;
+    /// The float with these bits, plus `add` with wrapping.
+    fn from_bits_plus(bits: Self::Bits, add: u32) -> Self;
+}
+
+impl Real for f32 {
+    type Bits = u32;
+
+    #[inline(always)]
+    fn constant(self, value: f32) -> f32 {
+        value
+    }
+    #[inline(always)]
+    fn fma(self, a: f32, b: f32) -> f32 {
+        self.mul_add(a, b)
+    }
+    #[inline(always)]
+    fn if_below(self, limit: f32, then: f32, otherwise: f32) -> f32 {
+        if self < limit { then } else { otherwise }
+    }
+    #[inline(always)]
+    fn if_nan(self, nan: f32, otherwise: f32) -> f32 {
+        if self.is_nan() { nan } else { otherwise }
+    }
+    #[inline(always)]
+    fn bits_plus(self, add: u32) -> u32 {
+        self.to_bits().wrapping_add(add)
+    }
+    #[inline(always)]
+    fn from_bits_plus(bits: u32, add: u32) -> f32 {
+        f32::from_bits(bits.wrapping_add(add))
+    }
+}
+
+/// Adding this to a small float rounds it to an integer, which lands in the low bits of the sum.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// The largest argument for which [`sin`] and [`cos`] are accurate.
+pub const MAX_ANGLE: usize = 1 << 21;
+
+/// A polynomial in `x`, highest power first.
+#[inline(always)]
+fn polynomial<R: Real, const N: usize>(x: R, coefficients: [f32; N]) -> R {
+    let mut sum = x.constant(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.fma(x, x.constant(coefficient));
+    }
+    sum
+}
+
+/// e to the `x`.
+#[inline(always)]
+pub fn exp<R: Real>(x: R) -> R {
+    let c = |value| x.constant(value);
+    // Arguments that underflow are replaced, since arithmetic on denormals is slow on some CPUs.
+    let tame = x.if_below(c(-104.0), c(0.0), c(89.0).if_below(x, c(89.0), x));
+    let rounded = tame.fma(c(LOG2_E), c(ROUNDER));
+    let n = rounded + -ROUNDER;
+    let r = n.fma(c((f64::from(LN_2) - std::f64::consts::LN_2) as f32), n.fma(c(-LN_2), tame));
+    let series = polynomial(r, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    // Two to the n as two factors, so that neither leaves the normal range.
+    let exponents = rounded.bits_plus(254u32.wrapping_sub(ROUNDER.to_bits()));
+    let first = exponents >> 1;
+    let scaled = series * R::from_bits_plus(first << 23, 0) * R::from_bits_plus((exponents - first) << 23, 0);
+    x.if_below(c(-104.0), c(0.0), scaled)
+}
+
+/// The natural logarithm.
+#[inline(always)]
+pub fn log<R: Real>(x: R) -> R {
+    const ROOT_HALF: u32 = std::f32::consts::FRAC_1_SQRT_2.to_bits();
+    const TWO_TO_23: f32 = 8_388_608.0;
+    let c = |value| x.constant(value);
+    // x = m * 2^e with m between the roots of one half and of two.
+    let tiny = c(f32::MIN_POSITIVE);
+    let bits = (x * x.if_below(tiny, c(TWO_TO_23), c(1.0))).bits_plus(1f32.to_bits() - ROOT_HALF);
+    let bias = x.if_below(tiny, c(-TWO_TO_23 - 150.0), c(-TWO_TO_23 - 127.0));
+    let e = R::from_bits_plus(bits >> 23, TWO_TO_23.to_bits()).fma(c(1.0), bias);
+    let m = R::from_bits_plus(bits & 0x7f_ffff, ROOT_HALF);
+    let s = (m + -1.0) / (m + 1.0);
+    let finite = e.fma(c(LN_2), s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]));
+    let positive = c(0.0).if_below(x, finite, x.if_below(c(0.0), c(f32::NAN), c(f32::NEG_INFINITY)));
+    x.if_below(c(f32::INFINITY), positive, x)
+}
+
+/// The sine, for arguments up to [`MAX_ANGLE`].
+#[inline(always)]
+pub fn sin<R: Real>(x: R) -> R {
+    sine_plus_quarter_turns(x, 0)
+}
+
+/// The cosine, for arguments up to [`MAX_ANGLE`].
+#[inline(always)]
+pub fn cos<R: Real>(x: R) -> R {
+    sine_plus_quarter_turns(x, 1)
+}
+
+#[inline(always)]
+fn sine_plus_quarter_turns<R: Real>(x: R, turns: u32) -> R {
+    let c = |value| x.constant(value);
+    let rounded = x.fma(c(FRAC_2_PI), c(ROUNDER));
+    let n = rounded + -ROUNDER;
+    let rest = f64::from(FRAC_PI_2) - std::f64::consts::FRAC_PI_2;
+    let r = n.fma(c((rest - f64::from(rest as f32)) as f32), n.fma(c(rest as f32), n.fma(c(-FRAC_PI_2), x)));
+    let sine = r * polynomial(r * r, [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);
+    let cosine = polynomial(r * r, [-1.0 / 3_628_800.0, 1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
+    let quadrant = rounded.bits_plus(turns);
+    let magnitude = R::from_bits_plus((quadrant & 1) << 30, 0).if_below(c(1.0), sine, cosine);
+    R::from_bits_plus(magnitude.bits_plus(0) ^ ((quadrant & 2) << 30), 0)
+}
+
+/// The nearest bf16, ties to even, as an f32.
+#[inline(always)]
+pub fn round_to_bf16<R: Real>(x: R) -> R {
+    let even = ((x.bits_plus(0) >> 16) & 1) ^ (x.constant(0.0).bits_plus(1));
+    let nudged = x.if_nan(x.constant(1.0), x).bits_plus(0x8000) - even;
+    x.if_nan(x.constant(f32::NAN), R::from_bits_plus(nudged & 0xffff_0000, 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A spread of floats of every sign and size, with the special values.
+    fn floats() -> impl Iterator<Item = f32> {
+        let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, 1e-45, 1.003_906_3];
+        (0..=u32::MAX).step_by(4099).map(f32::from_bits).chain(special)
+    }
+
+    fn assert_close(x: f32, got: f32, want: f64, floor: f64) {
+        let exact = got == want as f32 || got.is_nan() && want.is_nan();
+        assert!(exact || (f64::from(got) - want).abs() <= 3e-7 * want.abs() + floor, "at {x:e}: {got:e}, not {want:e}");
+    }
+
+    #[test]
+    fn exp_and_log_match_the_standard_library() {
+        for x in floats() {
+            assert_close(x, exp(x), f64::from(x).exp(), 2e-45);
+            assert_close(x, log(x), f64::from(x).ln(), 0.0);
+        }
+    }
+
+    #[test]
+    fn sin_and_cos_match_the_standard_library() {
+        for x in floats().filter(|x| x.abs() <= MAX_ANGLE as f32 || !x.is_finite()) {
+            assert_close(x, sin(x), f64::from(x).sin(), 1e-9);
+            assert_close(x, cos(x), f64::from(x).cos(), 1e-9);
+        }
+    }
+
+    #[test]
+    fn bf16_rounding_matches_the_half_crate() {
+        for x in floats().flat_map(|x| [x, f32::from_bits(x.to_bits() & 0xffff_8000)]) {
+            let (got, want) = (round_to_bf16(x), half::bf16::from_f32(x).to_f32());
+            assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "at {x:e}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A driver that runs kernel IR on the CPU and reports what a GPU would let pass: accesses out of bounds or out of
+//! alignment, reads of unwritten memory, races, divergent barriers, and work done before the wait that needed it.
+
+mod block;
+mod memory;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tilewright_graph::{Error, Result};
+
+use self::block::Machine;
+use self::memory::Cells;
+use crate::{Binding, Capabilities, Driver, Kernel, Launch, Residence};
+
+/// The simulated device.
+pub struct Simulator {
+    capabilities: Capabilities,
+}
+
+impl Simulator {
+    /// A device with these capabilities.
+    pub fn new(capabilities: Capabilities) -> Self {
+        Simulator { capabilities }
+    }
+}
+
+impl Driver for Simulator {
+    type Memory = Mutex<Cells>;
+    type Module = Arc<Kernel>;
+    type Recording = Vec<Launch<Self>>;
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn allocate(&self, bytes: usize, _: Residence) -> Result<Self::Memory> {
+        Cells::new(bytes).map(Mutex::new).ok_or(Error::OutOfMemory {
+            device: "sim".into(),
+            requested: bytes,
+            free: None,
+        })
+    }
+
+    fn clear(&self, memory: &Self::Memory) -> Result<()> {
+        memory.lock().clear();
+        Ok(())
+    }
+
+    fn write(&self, memory: &Self::Memory, offset: usize, bytes: &[u8]) -> Result<()> {
+        memory.lock().write(offset, bytes);
+        Ok(())
+    }
+
+    fn read(&self, memory: &Self::Memory, bytes: &mut [u8]) -> Result<()> {
+        let cells = memory.lock();
+        let written =
+            cells.read(0, bytes.len()).ok_or(Error::Device("simulator: the host read unwritten memory".into()))?;
+        bytes.copy_from_slice(written);
+        Ok(())
+    }
+
+    fn compile(&self, kernel: &Arc<Kernel>) -> Result<Self::Module> {
+        kernel.verify()?;
+        let Capabilities { subgroup, max_threads, .. } = self.capabilities;
+        let shared_bytes: u32 = kernel.shared.iter().map(|words| words * 4).sum();
+        // 16 KiB is what WebGPU guarantees; devices with large blocks have 48.
+        let fits = kernel.threads <= max_threads && shared_bytes <= if max_threads > 256 { 48 << 10 } else { 16 << 10 };
+        if !fits || !kernel.threads.is_multiple_of(subgroup) {
+            let (name, threads) = (kernel.name, kernel.threads);
+            return Err(Error::Device(format!(
+                "simulator: {name} cannot have {threads} threads and share {shared_bytes} bytes"
+            )));
+        }
+        Ok(kernel.clone())
+    }
+
+    fn launch(&self, launches: &[Launch<Self>]) -> Result<()> {
+        // What launches that may still be running write.
+        let mut in_flight: Vec<&Binding<Self>> = Vec::new();
+        for launch in launches {
+            if !launch.overlap {
+                in_flight.clear();
+            }
+            let mut machine = Machine::new(launch, self.capabilities.subgroup, &in_flight);
+            for block in 0..launch.blocks {
+                let located =
+                    |fault| Error::Device(format!("simulator: {}, block {block}: {fault}", launch.module.name));
+                machine.run(block).map_err(located)?;
+            }
+            let buffers = launch.buffers.iter().zip(&launch.module.buffers);
+            in_flight.extend(buffers.filter(|(_, (_, usage))| usage.written).map(|(binding, _)| binding));
+        }
+        Ok(())
+    }
+
+    fn record(&self, launches: Vec<Launch<Self>>) -> Result<Self::Recording> {
+        Ok(launches)
+    }
+
+    fn replay(&self, recording: &Self::Recording) -> Result<()> {
+        self.launch(recording)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+use tilewright_cpu::{Cpu, Isa};
+use tilewright_cuda::Cuda;
+use tilewright_gpu::Gpu;
+use tilewright_graph::{Backend, DType, Error, Executable, Fusion, Graph, Plan, Result, Role, Type};
+use tilewright_kernel::{Capabilities, Simulator};
+
+use crate::Tensor;
+use crate::tensor::Source;
+
+/// The plans that a device keeps.
+const CACHED_PLANS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+
+/// A device as users name it: `auto`, `cpu`, `cuda`, `cuda:1` or `sim`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceName {
+    /// The first NVIDIA GPU if one is usable, else the CPU.
+    #[default]
+    Auto,
+    /// This machine's cores.
+    Cpu,
+    /// The NVIDIA GPU with this index.
+    Cuda(usize),
+    /// A GPU through Metal, Vulkan or DX12, for which there is no driver yet.
+    Wgpu(usize),
+    /// GPU kernels run and checked on the CPU, slowly.
+    Sim,
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.split_once(':').map_or((name, None), |(kind, index)| (kind, Some(index.parse()))) {
+            ("auto", None) => Ok(DeviceName::Auto),
+            ("cpu", None) => Ok(DeviceName::Cpu),
+            ("sim", None) => Ok(DeviceName::Sim),
+            ("cuda", index @ (None | Some(Ok(_)))) => Ok(DeviceName::Cuda(index.map_or(0, Result::unwrap_or_default))),
+            ("wgpu", index @ (None | Some(Ok(_)))) => Ok(DeviceName::Wgpu(index.map_or(0, Result::unwrap_or_default))),
+            _ => Err(Error::Invalid(format!("`{name}` is not a device; use auto, cpu, cuda, cuda:N or sim"))),
+        }
+    }
+}
+
+/// Somewhere to compute, with its cache of plans. Clones are the same device.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    description: String,
+    backend: Box<dyn Backend>,
+    plans: Mutex<LruCache<(Graph, Fusion), Arc<dyn Executable>, FxBuildHasher>>,
+}
+
+impl Device {
+    /// Opens a device. One that is named is used or refused, never swapped. `threads` is for the CPU; the default is
+    /// all that the process may use.
+    pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
+        match name {
+            DeviceName::Auto => Device::cuda(0).or_else(|_| Device::open(DeviceName::Cpu, threads)),
+            DeviceName::Cpu => threads.map_or_else(Device::cpu, |threads| Device::cpu_with(threads, Isa::best())),
+            DeviceName::Cuda(index) => Device::cuda(index),
+            DeviceName::Wgpu(_) => Err(Error::Device("this version has no wgpu driver; use cpu or cuda".into())),
+            DeviceName::Sim => Ok(Device::simulator(Capabilities::cuda(90, 4))),
+        }
+    }
+
+    /// The process's shared CPU device, on all cores.
+    pub fn cpu() -> Result<Device> {
+        static CPU: OnceLock<Result<Device>> = OnceLock::new();
+        CPU.get_or_init(|| Device::cpu_with(std::thread::available_parallelism().map_or(1, usize::from), Isa::best()))
+            .clone()
+    }
+
+    /// A CPU device with its own pool of threads.
+    pub fn cpu_with(threads: usize, isa: Isa) -> Result<Device> {
+        let description = format!("{threads} thread{}, {isa}", if threads == 1 { "" } else { "s" });
+        Ok(Device::new("cpu".into(), description, Cpu::new(threads, isa)?))
+    }
+
+    /// The NVIDIA GPU with this index.
+    pub fn cuda(index: usize) -> Result<Device> {
+        let driver = Cuda::open(index)?;
+        let p = driver.properties();
+        let description = format!("{}, sm_{}, {} multiprocessors, {} MiB", p.name, p.sm, p.processors, p.memory >> 20);
+        Ok(Device::new(format!("cuda:{index}"), description, Gpu::new(driver)))
+    }
+
+    /// The number of NVIDIA GPUs, or why the driver cannot be used.
+    pub fn cuda_count() -> Result<usize> {
+        tilewright_cuda::device_count()
+    }
+
+    /// A simulated GPU, which reports faults in kernels as errors.
+    pub fn simulator(capabilities: Capabilities) -> Device {
+        Device::new(
+            "sim".into(),
+            format!("subgroups of {}", capabilities.subgroup),
+            Gpu::new(Simulator::new(capabilities)),
+        )
+    }
+
+    fn new(name: String, description: String, backend: impl Backend + 'static) -> Device {
+        let plans = Mutex::new(LruCache::with_hasher(CACHED_PLANS, FxBuildHasher));
+        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans }))
+    }
+
+    /// Its name, such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The hardware, in a few words.
+    pub fn description(&self) -> &str {
+        &self.0.description
+    }
+
+    /// How many kernels it has compiled.
+    pub fn kernels_compiled(&self) -> usize {
+        self.backend().kernels_compiled()
+    }
+
+    /// How many plans it holds.
+    pub fn plans_cached(&self) -> usize {
+        self.0.plans.lock().len()
+    }
+
+    /// Zeroed memory on this device that [`Tensor::paged_attention`] updates in place.
+    pub fn state(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
+        let ty = Type::new(dtype, shape)?;
+        let copies = vec![(self.clone(), self.backend().zeros(ty.bytes())?)];
+        Ok(Tensor { role: Role::State, ..Tensor::leaf(ty, Source::Placed(copies)) })
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    /// The graph's plan, from the cache if an equal graph has run.
+    pub(crate) fn executable(&self, graph: Graph, fusion: Fusion) -> Result<Arc<dyn Executable>> {
+        let key = (graph, fusion);
+        if let Some(executable) = self.0.plans.lock().get(&key) {
+            return Ok(executable.clone());
+        }
+        let executable = self.backend().load(Arc::new(Plan::new(&key.0, fusion)?))?;
+        self.0.plans.lock().put(key, executable.clone());
+        Ok(executable)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.name(), self.description())
+    }
+}

@@ -1,0 +1,31 @@
+//! Lazy tensors. Operations build a graph; evaluating it compiles the whole for one device.
+//!
+//! ```
+//! use tilewright_tensor::Tensor;
+//!
+//! let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+//! let y = (x.matmul(&x) + 1.0).sum(-1);
+//! assert_eq!(y.to_vec::<f32>()?, [19.0, 39.0]);
+//! # Ok::<(), tilewright_tensor::Error>(())
+//! ```
+
+mod device;
+mod element;
+mod eval;
+mod files;
+mod ops;
+mod program;
+mod tensor;
+
+pub use half::{bf16, f16};
+pub use tilewright_cpu::Isa;
+pub use tilewright_graph::{DType, Error, Fusion, Plan, Result, ensure};
+pub use tilewright_kernel::Capabilities;
+
+pub use self::device::{Device, DeviceName};
+pub use self::element::Element;
+pub use self::eval::{plan, reference};
+pub use self::files::load_safetensors;
+pub use self::ops::{Draw, MAX_POSITION, Pages, Rotation, random_key};
+pub use self::program::Program;
+pub use self::tensor::Tensor;

@@ -1,0 +1,18 @@
+//! Tensor programs and language models, compiled whole for CPUs and GPUs.
+//!
+//! ```
+//! use tilewright::{DType, Device, DeviceName, Tensor};
+//!
+//! let device = Device::open(DeviceName::Auto, None)?;
+//! let weight = (Tensor::uniform([64, 32], 1) - 0.5).cast(DType::BF16).into_weight();
+//! let x = Tensor::uniform([4, 32], 2);
+//! let y = x.linear(&weight).silu().to(&device)?;
+//! assert_eq!(y.to_vec::<f32>()?.len(), 4 * 64);
+//! # Ok::<(), tilewright::Error>(())
+//! ```
+//!
+//! Language models are in [`llm`], behind the default feature of that name.
+
+#[cfg(feature = "llm")]
+pub use tilewright_llm as llm;
+pub use tilewright_tensor::*;
