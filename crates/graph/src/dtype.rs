@@ -64,8 +64,8 @@ impl DType {
             DType::Bool => u32::from(value != 0.0),
             DType::I32 => value as i32 as u32,
             DType::U32 => value as u32,
-            DType::F16 => f16::from_f64(value).to_f32().to_bits(),
-            DType::BF16 => bf16::from_f64(value).to_f32().to_bits(),
+            DType::F16 => f16::from_f32(value as f32).to_f32().to_bits(),
+            DType::BF16 => bf16::from_f32(value as f32).to_f32().to_bits(),
             DType::F32 => (value as f32).to_bits(),
         }
     }

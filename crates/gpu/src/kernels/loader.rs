@@ -1,6 +1,6 @@
 //! Evaluates a fused expression inside a kernel: the one way in which any kernel reads its operands.
 
-use tilewright_graph::{DType, Expr, TermId, TermOp};
+use tilewright_graph::{BinaryOp, DType, Expr, TermId, TermOp};
 use tilewright_kernel::{Array, Val};
 
 use super::Frame;
@@ -80,6 +80,19 @@ impl<'f, 'k> Loader<'f, 'k> {
         self.dims[self.dims.len() - 1]
     }
 
+    /// The result as a term that needs no reduction times one that a row shares, as in a norm; or else just the result.
+    pub fn split_row_factor(&self) -> (TermId, Option<TermId>) {
+        let mut needs_reduction: Vec<bool> = Vec::new();
+        for term in &self.expr.terms {
+            let is_reduction = matches!(term.op, TermOp::RowReduce(..));
+            needs_reduction.push(is_reduction || term.op.arguments().any(|id| needs_reduction[id]));
+        }
+        match self.expr.terms[self.expr.result()].op {
+            TermOp::Binary(BinaryOp::Mul, a, b) if !needs_reduction[a] && needs_reduction[b] && self.uniform[b] => (a, Some(b)),
+            _ => (self.expr.result(), None),
+        }
+    }
+
     /// The row with this index, which must exist.
     pub fn row(&'f self, mut index: Val<'k>) -> Row<'f, 'k> {
         let mut coordinates = Vec::new();
@@ -129,7 +142,7 @@ impl<'k> Row<'_, 'k> {
             let TermOp::RowReduce(op, argument) = term.op else { continue };
             let partial = k.variable(k.float(op.identity()));
             self.loader.sweep(team, |column, live| {
-                let mut values = self.evaluate(argument, column, team.vector, &[]);
+                let mut values = self.term_at(argument, column, team.vector);
                 while values.len() > 1 {
                     values = values.chunks(2).map(|pair| pair[0].binary(op.join(), pair[1])).collect();
                 }
@@ -145,6 +158,11 @@ impl<'k> Row<'_, 'k> {
         self.with_products(column, count, &[])
     }
 
+    /// The same for any term.
+    pub fn term_at(&self, id: TermId, column: Val<'k>, count: u32) -> Vec<Val<'k>> {
+        self.evaluate(id, column, count, &[])
+    }
+
     /// The same for an epilogue, given each matrix's products at those columns.
     pub fn with_products(&self, column: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Val<'k>> {
         self.evaluate(self.loader.expr.result(), column, count, products)
@@ -154,7 +172,7 @@ impl<'k> Row<'_, 'k> {
     pub fn preload(&self, column: Val<'k>, count: u32) {
         for (id, term) in self.loader.expr.terms.iter().enumerate() {
             if let TermOp::Load { .. } = term.op {
-                self.evaluate(id, column, count, &[]);
+                self.term_at(id, column, count);
             }
         }
     }

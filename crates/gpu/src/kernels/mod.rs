@@ -16,6 +16,19 @@ use tilewright_kernel::{Array, Builder, Capabilities, Kernel, Usage, Val};
 /// The largest size or position. Indices are u32, and kernels look a little past the end before they clamp.
 pub const MAX_SIZE: usize = (1 << 32) - (1 << 24);
 
+/// Every kernel's name, so that tests can show that they reach them all.
+pub const KERNEL_NAMES: [&str; 9] = [
+    "map",
+    "reduce",
+    "matmul_streaming",
+    "matmul_fma",
+    "attention_store",
+    "attention",
+    "attention_join",
+    "pick_candidates",
+    "pick_winner",
+];
+
 /// What a kernel may know of one of its step's inputs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Input {
@@ -89,6 +102,7 @@ impl Site<'_> {
         sizes: Sizes,
         body: impl FnOnce(&Frame) -> usize,
     ) -> Result<Recipe> {
+        debug_assert!(KERNEL_NAMES.contains(&name));
         let k = Builder::new(name, threads, self.capabilities);
         let (buffers, scratch_bytes, largest) = Default::default();
         let frame = Frame { k: &k, site: self, sizes, buffers, scratch_bytes, largest };

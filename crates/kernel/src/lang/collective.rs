@@ -38,7 +38,8 @@ impl Builder {
     /// `i` gets the sums of `values[i * group..][..group]`, while there are any.
     ///
     /// Each shuffle round also halves the values that a thread carries, so `n` sums cost about `n` shuffles in all.
-    pub fn sum_each<'k>(&'k self, mut values: Vec<Val<'k>>, group: u32) -> Vec<Val<'k>> {
+    /// The exchange ends when the returned function is called; other work can go in between.
+    pub fn sum_each<'k>(&'k self, mut values: Vec<Val<'k>>, group: u32) -> impl FnOnce() -> Vec<Val<'k>> {
         let (thread, count, subgroup) = (self.thread(), values.len() as u32, self.capabilities.subgroup);
         // Which of the sums `values[0]` belongs to, and whether no other thread holds the same.
         let (mut first, mut writes) = (self.uint(0), self.constant(DType::Bool, 1));
@@ -56,12 +57,14 @@ impl Builder {
         let parts = self.threads() / subgroup;
         let table = self.shared(DType::F32, parts * count);
         table.store(thread / subgroup * count + first, &values, Some(writes));
+        move || {
         self.barrier();
         let mine = thread % (count / group) * group;
         let add = |a: [Val<'k>; 1], b: [Val<'k>; 1]| [a[0] + b[0]];
         let sums = (0..group).map(|i| self.fold(parts, |part| [table.get(part * count + mine + i)], add)[0]).collect();
         self.guard_reuse();
         sums
+        }
     }
 
     /// Joins `item(0)` to `item(count - 1)`: as a tree when they are few, else in a loop.

@@ -22,7 +22,8 @@ impl Rotation {
         let (tokens, dim) = (positions.count(), 2 * frequencies.len());
         // The first half turns backwards, which gives its sines the sign that the rotation needs.
         let signed = frequencies.iter().map(|frequency| -frequency).chain(frequencies.iter().copied());
-        let angles = positions.cast(DType::F32).reshape([tokens, 1, 1]) * Tensor::from_vec(signed.collect(), [dim]);
+        let positions = positions.cast(DType::F32).reshape([tokens, 1, 1]).broadcast([tokens, 2, 1]);
+        let angles = positions * Tensor::from_vec(signed.collect(), [dim]);
         let is_sine = Tensor::arange(2).reshape([2, 1]).cast(DType::Bool);
         let table = is_sine.select(&angles.unary(UnaryOp::Sin), &angles.unary(UnaryOp::Cos));
         Rotation { cos: table.slice(1, 0..1), sin: table.slice(1, 1..2) }

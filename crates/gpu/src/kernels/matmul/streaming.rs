@@ -73,11 +73,14 @@ fn tile<'k>(
     // Without a wait to move them above, the loads still belong ahead of the left operand's reductions.
     a.sweep(team, |depth, _| b.iter().for_each(|b| b.preload(depth, team.vector)));
     parts.epilogue.row(row).preload(column, 1);
-    let a_rows: Vec<_> = (0..m).map(|row| a.row(k.uint(row)).reduced(team)).collect();
+    let reduced = || (0..m).map(|row| a.row(k.uint(row)).reduced(team)).collect::<Vec<_>>();
+    // A norm's scale is applied to the sums, so that the products do not wait for its reduction.
+    let (varying, factor) = a.split_row_factor();
+    let a_rows = if factor.is_some() { (0..m).map(|row| a.row(k.uint(row))).collect() } else { reduced() };
     let sums: Vec<Vec<_>> = (0..m).map(|_| b.iter().map(|_| k.variable(k.float(0.0))).collect()).collect();
     a.sweep(team, |depth, live| {
         for (a, sums) in a_rows.iter().zip(&sums) {
-            let x = a.at(depth, team.vector);
+            let x = a.term_at(varying, depth, team.vector);
             for (b, sum) in b.iter().zip(sums) {
                 let before = sum.get();
                 let after = b.at(depth, team.vector).iter().zip(&x).fold(before, |sum, (&w, &x)| w.mul_add(x, sum));
@@ -92,6 +95,9 @@ fn tile<'k>(
     for (slots, sums) in values.chunks_mut(group).zip(sums.iter().flat_map(|row| row.chunks(matrices.len()))) {
         slots.iter_mut().zip(sums).for_each(|(slot, sum)| *slot = sum.get());
     }
-    let products: Vec<_> = k.sum_each(values, group as u32).into_iter().map(|sum| vec![sum]).collect();
+    let totals = k.sum_each(values, group as u32);
+    let scales = factor.into_iter().flat_map(|factor| reduced().into_iter().map(move |a| a.term_at(factor, k.uint(0), 1)[0]));
+    let scale = scales.zip(0u32..).reduce(|(chosen, _), (scale, i)| (row.equals(i).select(scale, chosen), i));
+    let products: Vec<_> = totals().into_iter().map(|sum| vec![scale.map_or(sum, |(scale, _)| sum * scale)]).collect();
     k.when(out_row.lt(m) & out_column.lt(n), || parts.finish(row, column, &products, f.always()));
 }

@@ -1,0 +1,46 @@
+use tilewright_tensor::{DType, Device, Tensor, reference};
+
+/// Values from -1 to 1, already in memory.
+pub fn random(dtype: DType, shape: &[usize], seed: u64) -> Tensor {
+    (Tensor::uniform(shape, seed) * 2.0 - 1.0).cast(dtype).to(&Device::cpu().unwrap()).unwrap()
+}
+
+pub fn floats(values: &[f32]) -> Tensor {
+    Tensor::from_vec(values.to_vec(), [values.len()])
+}
+
+pub fn words(values: &[u32], shape: &[usize]) -> Tensor {
+    Tensor::from_vec(values.to_vec(), shape)
+}
+
+/// The elements of a tensor that has been computed.
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    reference(&[tensor]).unwrap().remove(0)
+}
+
+pub fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F32 => 2e-6,
+        // One rounding that falls the other way.
+        DType::F16 => 5e-4,
+        DType::BF16 => 4e-3,
+        _ => 0.0,
+    }
+}
+
+/// Infinities and NaN must match exactly, and the rest to a relative error.
+#[track_caller]
+pub fn assert_close(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
+    assert_eq!(got.len(), want.len(), "{what}");
+    let (mut error, mut size) = (0.0, 0.0);
+    for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
+        // What f32 cannot hold overflows or underflows.
+        let want = if (want as f32).is_normal() { want } else { f64::from(want as f32) };
+        if got.is_finite() && want.is_finite() {
+            (error, size) = (error + (got - want).powi(2), size + want * want);
+        } else {
+            assert!(got == want || got.is_nan() && want.is_nan(), "{what}: element {i} is {got}, not {want}");
+        }
+    }
+    assert!(error.sqrt() <= tolerance * size.sqrt(), "{what}: the relative error is {:e}", (error / size).sqrt());
+}

@@ -1,0 +1,48 @@
+//! One suite for every device, against the f64 reference evaluator.
+
+mod api;
+mod cases;
+mod compare;
+mod emitters;
+mod faults;
+mod fusion;
+mod random_graphs;
+
+use tilewright_tensor::{Capabilities, Device, Isa};
+
+/// Makes a module of tests for each kind of device from functions of `&Device`.
+macro_rules! on_every_device {
+    ($($test:ident),* $(,)?) => {
+        mod cpu {
+            $(#[test] fn $test() { crate::cpus().iter().for_each(super::$test) })*
+        }
+        mod sim {
+            $(#[test] fn $test() { crate::simulators().iter().for_each(super::$test) })*
+        }
+        mod cuda {
+            $(#[test] #[ignore = "needs an NVIDIA GPU"] fn $test() { super::$test(&tilewright_tensor::Device::cuda(0).unwrap()) })*
+        }
+    };
+}
+use on_every_device;
+
+/// Every instruction set that this machine has, on different numbers of threads.
+fn cpus() -> Vec<Device> {
+    let threads = [3, 1, 2].into_iter().cycle();
+    Isa::available().into_iter().zip(threads).map(|(isa, threads)| Device::cpu_with(threads, isa).unwrap()).collect()
+}
+
+/// Each subgroup size, with few and many multiprocessors so that both small and large tiles are chosen.
+fn capabilities() -> [Capabilities; 4] {
+    let portable = Capabilities::PORTABLE;
+    [
+        Capabilities::cuda(90, 132),
+        Capabilities { subgroup: 64, ..Capabilities::cuda(90, 1) },
+        Capabilities { subgroup: 16, ..portable },
+        portable,
+    ]
+}
+
+fn simulators() -> Vec<Device> {
+    capabilities().map(Device::simulator).into()
+}
