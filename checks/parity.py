@@ -20,7 +20,9 @@ import torch
 import transformers
 
 TOKENS = 64
-LOG = " ".join(f"On day {day} the harbour took {day * 7 % 23} ships and the wind was {day * 5 % 31} knots." for day in range(1, 56))
+LOG = " ".join(
+    f"On day {day} the harbour took {day * 7 % 23} ships and the wind was {day * 5 % 31} knots." for day in range(1, 56)
+)
 PROMPTS = [
     f"{LOG}\n\nWrite a long story about the people of this harbour.",
     "Why is the sky blue?",
@@ -28,21 +30,40 @@ PROMPTS = [
     "Explique en détail la recette d'une tarte aux pommes. 🍎 你好!",
     "List ten facts about the Moon,\n\twith   a sentence on each.",
 ]
-TEMPLATE = "{{ bos_token }}{% for m in messages %}\n<{{ m.role }}>{{ m.content | trim }}{{ eos_token }}\n{% endfor %}<assistant>"
-SMALL: dict[str, Any] = {"num_hidden_layers": 3, "vocab_size": 300, "max_position_embeddings": 8192, "initializer_range": 0.1}
+TEMPLATE = "{{ bos_token }}{% for m in messages %}\n<{{ m.role }}>{{ m.content | trim }}\n{% endfor %}<assistant>"
+SMALL: dict[str, Any] = {
+    "num_hidden_layers": 3,
+    "vocab_size": 300,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.1,
+}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SMALL_MODELS: dict[str, dict[str, Any]] = {
     "llama": {
-        "model_type": "llama", "hidden_size": 192, "intermediate_size": 520, "num_attention_heads": 6, "num_key_value_heads": 2,
+        "model_type": "llama",
+        "hidden_size": 192,
+        "intermediate_size": 520,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
         "rope_parameters": {**LLAMA3_ROPE, "original_max_position_embeddings": 128, "rope_theta": 5e5},
     },
     "llama with biases": {
-        "model_type": "llama", "hidden_size": 100, "intermediate_size": 77, "num_attention_heads": 5,
-        "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True,
+        "model_type": "llama",
+        "hidden_size": 100,
+        "intermediate_size": 77,
+        "num_attention_heads": 5,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
     },
     "qwen3": {
-        "model_type": "qwen3", "hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128,
+        "model_type": "qwen3",
+        "hidden_size": 128,
+        "intermediate_size": 384,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
     },
 }
 REFERENCE_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,7 +114,9 @@ def check(label: str, name: str, prompts: list[str], arguments: argparse.Namespa
     exact, half = load(torch.float32), load(torch.bfloat16)
     results = []
     for prompt in prompts:
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)["input_ids"]
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
+            "input_ids"
+        ]
         precise, default = generate(prompt, "--precision=f32"), generate(prompt)
         # If each token is the most likely after those before it, greedy decoding gives exactly these tokens.
         distributions = log_probabilities(exact, precise)
@@ -118,7 +141,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", nargs="+", default=[], help="folders or hub names")
     parser.add_argument("--small-random", action="store_true", help="small random models of each family")
-    parser.add_argument("--random", nargs="+", default=[], type=Path, help="folders whose config.json gives a random model's shape")
+    parser.add_argument(
+        "--random", nargs="+", default=[], type=Path, help="folders whose config.json gives a random model's shape"
+    )
     parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="how many prompts to use, the longest first")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)

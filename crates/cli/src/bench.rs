@@ -40,6 +40,7 @@ pub struct Row {
     device: String,
     min_us: f64,
     pub median_us: f64,
+    mean_us: f64,
     p99_us: f64,
     tokens_per_second: f64,
 }
@@ -54,16 +55,19 @@ impl Row {
             device: device.into(),
             min_us,
             median_us,
+            mean_us: times.iter().sum::<f64>() / times.len() as f64,
             p99_us,
             tokens_per_second: tokens as f64 * 1e6 / median_us,
         }
     }
 }
 
-/// The microseconds that `work` takes.
-pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+/// Does `work` and adds its microseconds to `times`.
+pub fn time<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
     let start = Instant::now();
-    work().map(|()| start.elapsed().as_secs_f64() * 1e6)
+    let result = work();
+    times.push(start.elapsed().as_secs_f64() * 1e6);
+    result
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
@@ -89,7 +93,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         let (sampling, mut draws) = (Sampling::default(), Vec::new());
         for sequence in 0..batch {
             let tokens: Vec<_> = (0..prompt_tokens).map(|position| token(sequence, position)).collect();
-            prefill.push(time(|| Ok(draws.push(engine.feed(Request { sequence, tokens: &tokens, sampling })?)))?);
+            draws.push(time(&mut prefill, || engine.feed(Request { sequence, tokens: &tokens, sampling }))?);
         }
         for _ in 0..steps {
             let last = draws.clone();
@@ -99,7 +103,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
                 sampling,
             });
             let requests: Vec<_> = requests.collect();
-            decode.push(time(|| Ok(draws.copy_from_slice(engine.step(&requests)?)))?);
+            draws = time(&mut decode, || engine.step(&requests))?.to_vec();
         }
         if draws.iter().any(|draw| !draw.log_probability.is_finite()) {
             return Err("the model's output is not finite, so its times would mean nothing".into());
@@ -116,7 +120,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         "{:8} {:7} {:>12} {:>12} {:>12} {:>10}",
         "name", "device", "min µs", "median µs", "p99 µs", "tokens/s"
     )?;
-    for Row { name, device, min_us, median_us, p99_us, tokens_per_second } in rows {
+    for Row { name, device, min_us, median_us, p99_us, tokens_per_second, .. } in rows {
         writeln!(out, "{name:8} {device:7} {min_us:12.1} {median_us:12.1} {p99_us:12.1} {tokens_per_second:10.1}")?;
     }
     Ok(())

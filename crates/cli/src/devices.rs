@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use tilewright::{DType, Device, DeviceName, Program, Tensor};
+use tilewright::{Device, DeviceName, Program, Tensor};
 
 use crate::bench::{Row, time};
 use crate::{Options, Result, write_json};
@@ -64,9 +64,9 @@ fn measure(device: &Device) -> Result<Rates> {
 }
 
 fn matmul_us(device: &Device, m: usize, n: usize, k: usize) -> Result<f64> {
-    let (x, weight) =
-        (Tensor::uniform([m, k], 1).to(device)?, Tensor::uniform([n, k], 2).cast(DType::F32).into_weight());
+    let (x, weight) = (Tensor::uniform([m, k], 1).to(device)?, Tensor::uniform([n, k], 2).into_weight());
     let mut program = Program::new(device, &[], &[&x.linear(&weight).slice(0, 0..1).slice(1, 0..1)])?;
-    let times = (0..9).map(|_| time(|| Ok(program.run(&[], &mut [&mut [0; 4]])?))).collect::<Result<_>>()?;
+    let mut times = Vec::new();
+    (0..9).try_for_each(|_| time(&mut times, || program.run(&[], &mut [&mut [0; 4]])))?;
     Ok(Row::new("matmul", device.name(), times, 0).median_us)
 }

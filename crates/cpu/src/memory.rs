@@ -8,6 +8,19 @@ use tilewright_graph::{Error, Result};
 const MIN_MAPPED: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
 
+/// Asks for the cache lines of `bytes` bytes that lie `ahead` bytes past the start of `data`, wherever that is.
+#[inline(always)]
+pub fn prefetch<T>(data: &[T], ahead: usize, bytes: usize) {
+    for line in (ahead..ahead + bytes).step_by(CACHE_LINE) {
+        let _address = data.as_ptr().cast::<i8>().wrapping_add(line);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch is only a hint, and never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address)
+        };
+    }
+}
+
 /// Zeroed memory that starts on a cache line.
 pub struct Block {
     region: Region,

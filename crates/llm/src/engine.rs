@@ -11,8 +11,8 @@ use tilewright_tensor::{DType, Device, Draw, MAX_POSITION, Pages, Program, Tenso
 
 use crate::{Decoder, Error, Result};
 
-/// Positions in a page.
-const PAGE: usize = 16;
+/// Positions in a page: enough that one head's keys are a run that memory streams well.
+const PAGE: usize = 64;
 /// Programs kept, each with its own working memory.
 const PROGRAMS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 /// The sequence of a token that only pads a step.

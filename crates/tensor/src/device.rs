@@ -54,11 +54,13 @@ impl FromStr for DeviceName {
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
+type Plans = LruCache<(Graph, Fusion), Arc<dyn Executable>, FxBuildHasher>;
+
 struct Inner {
     name: String,
     description: String,
     backend: Box<dyn Backend>,
-    plans: Mutex<LruCache<(Graph, Fusion), Arc<dyn Executable>, FxBuildHasher>>,
+    plans: Mutex<Plans>,
 }
 
 impl Device {

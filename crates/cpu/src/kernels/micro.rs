@@ -7,8 +7,13 @@
 use fearless_simd::prelude::*;
 use tilewright_graph::DType;
 
+use crate::memory::prefetch;
+
 /// Depths are padded to a multiple of this.
 pub const CHUNK: usize = 16;
+
+/// How far ahead a panel that comes from memory is asked for, in bytes.
+const READ_AHEAD: usize = 4096;
 
 /// How a panel's words hold its values.
 pub trait Format {
@@ -55,9 +60,9 @@ impl Format for F16 {
 /// The sums of `ROWS` rows with a panel's columns.
 ///
 /// Chunk `c` of the left operand starts at `c * chunk_step`. In it, row `r` and depth `d` are at `r * CHUNK + d`, or
-/// if `TRANSPOSED` at `d * CHUNK + r`.
+/// if `TRANSPOSED` at `d * CHUNK + r`. `STREAMS` says that the panel may not be in cache.
 #[inline(always)]
-pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
+pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool, const STREAMS: bool>(
     simd: S,
     a: &[f32],
     chunk_step: usize,
@@ -70,6 +75,10 @@ pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
     for (chunk, words) in panel.chunks_exact(CHUNK / F::PER_WORD * 2 * lanes).enumerate() {
         let a = &a[chunk * chunk_step..][..if TRANSPOSED { (CHUNK - 1) * CHUNK + ROWS } else { ROWS * CHUNK }];
         for pair in 0..CHUNK / 2 {
+            if STREAMS {
+                let pair_bytes = 2 / F::PER_WORD * 2 * lanes * 4;
+                prefetch(words, READ_AHEAD + pair * pair_bytes, pair_bytes);
+            }
             for which in 0..2 {
                 let depth = 2 * pair + which;
                 let words = &words[depth / F::PER_WORD * 2 * lanes..][..2 * lanes];
@@ -109,7 +118,7 @@ pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32
             || {
                 let lanes = S::f32s::LEN;
                 for (row, [left, right]) in
-                    multiply::<S, F, ROWS, false>(simd, a, ROWS * CHUNK, panel).into_iter().enumerate()
+                    multiply::<S, F, ROWS, false, true>(simd, a, ROWS * CHUNK, panel).into_iter().enumerate()
                 {
                     left.store_slice(&mut out[row * pitch..][..lanes]);
                     right.store_slice(&mut out[row * pitch + lanes..][..lanes]);

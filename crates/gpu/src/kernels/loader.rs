@@ -88,7 +88,9 @@ impl<'f, 'k> Loader<'f, 'k> {
             needs_reduction.push(is_reduction || term.op.arguments().any(|id| needs_reduction[id]));
         }
         match self.expr.terms[self.expr.result()].op {
-            TermOp::Binary(BinaryOp::Mul, a, b) if !needs_reduction[a] && needs_reduction[b] && self.uniform[b] => (a, Some(b)),
+            TermOp::Binary(BinaryOp::Mul, a, b) if !needs_reduction[a] && needs_reduction[b] && self.uniform[b] => {
+                (a, Some(b))
+            }
             _ => (self.expr.result(), None),
         }
     }

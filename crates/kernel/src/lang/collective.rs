@@ -58,12 +58,13 @@ impl Builder {
         let table = self.shared(DType::F32, parts * count);
         table.store(thread / subgroup * count + first, &values, Some(writes));
         move || {
-        self.barrier();
-        let mine = thread % (count / group) * group;
-        let add = |a: [Val<'k>; 1], b: [Val<'k>; 1]| [a[0] + b[0]];
-        let sums = (0..group).map(|i| self.fold(parts, |part| [table.get(part * count + mine + i)], add)[0]).collect();
-        self.guard_reuse();
-        sums
+            self.barrier();
+            let mine = thread % (count / group) * group;
+            let add = |a: [Val<'k>; 1], b: [Val<'k>; 1]| [a[0] + b[0]];
+            let sums =
+                (0..group).map(|i| self.fold(parts, |part| [table.get(part * count + mine + i)], add)[0]).collect();
+            self.guard_reuse();
+            sums
         }
     }
 

@@ -3,6 +3,8 @@
 //! Many queries lie across the lanes of a panel: both products are then the matmul's micro-kernel, and the softmax
 //! needs no sum across lanes. A few queries are taken one by one, with a head's values across the lanes.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
@@ -113,38 +115,35 @@ impl<'a> Workspace<'a> {
         }
     }
 
-    /// Zeroes the block's values from position `first`: their weights are zero, but NaN times zero is not.
-    #[inline(always)]
-    pub fn clear_from(&mut self, first: usize) {
-        self.cached[1].chunks_exact_mut(BLOCK * CHUNK).for_each(|chunk| chunk[first * CHUNK..].fill(0.0));
-    }
-
-    /// Adds the block, whose first position is `start`, to every query.
-    pub fn absorb<S: Simd>(&mut self, simd: S, queries: &mut Queries, start: usize) {
+    /// Adds the block, which holds these positions, to every query.
+    pub fn absorb<S: Simd>(&mut self, simd: S, queries: &mut Queries, positions: Range<usize>) {
+        // What lies past them gets no weight, but NaN times zero is not zero.
+        self.cached[1].chunks_exact_mut(BLOCK * CHUNK).for_each(|chunk| chunk[positions.len() * CHUNK..].fill(0.0));
+        let seen = queries.ends.map(|end| (end as usize).saturating_sub(positions.start).min(positions.len()) as u32);
         if !self.is_across_lanes(queries) {
             simd.vectorize(
                 #[inline(always)]
-                || self.absorb_each(simd, queries, start),
+                || self.absorb_each(simd, queries, &seen),
             );
         } else if const { micro::max_rows(S::f32s::LEN) >= 8 } {
             simd.vectorize(
                 #[inline(always)]
-                || self.absorb_panel::<S, 8>(simd, queries, start),
+                || self.absorb_panel::<S, 8>(simd, queries, &seen),
             );
         } else {
             simd.vectorize(
                 #[inline(always)]
-                || self.absorb_panel::<S, 4>(simd, queries, start),
+                || self.absorb_panel::<S, 4>(simd, queries, &seen),
             );
         }
     }
 
     #[inline(always)]
-    fn absorb_panel<S: Simd, const ROWS: usize>(&mut self, simd: S, queries: &mut Queries, start: usize) {
+    fn absorb_panel<S: Simd, const ROWS: usize>(&mut self, simd: S, queries: &mut Queries, seen: &[u32; MAX_WIDTH]) {
         let (lanes, width) = (S::f32s::LEN, 2 * S::f32s::LEN);
         let scores = &mut self.scores[..BLOCK * width];
         for (tile, out) in scores.chunks_exact_mut(ROWS * width).enumerate() {
-            let sums = micro::multiply::<S, F32, ROWS, false>(
+            let sums = micro::multiply::<S, F32, ROWS, false, false>(
                 simd,
                 &self.cached[0][tile * ROWS * CHUNK..],
                 BLOCK * CHUNK,
@@ -154,9 +153,9 @@ impl<'a> Workspace<'a> {
         }
 
         let (mut max, mut decay) = (queries.max, [0.0; MAX_WIDTH]);
-        for (position, row) in (start as u32..).zip(scores.chunks_exact_mut(width)) {
+        for (position, row) in (0u32..).zip(scores.chunks_exact_mut(width)) {
             for lane in 0..width {
-                row[lane] = if position < queries.ends[lane] { row[lane] } else { f32::NEG_INFINITY };
+                row[lane] = if position < seen[lane] { row[lane] } else { f32::NEG_INFINITY };
                 max[lane] = if row[lane] > max[lane] { row[lane] } else { max[lane] };
             }
         }
@@ -178,7 +177,7 @@ impl<'a> Workspace<'a> {
         let decay = [S::f32s::from_slice(simd, &decay[..lanes]), S::f32s::from_slice(simd, &decay[lanes..width])];
         for (tile, out) in self.sums.chunks_exact_mut(ROWS * width).enumerate() {
             let values = &self.cached[1][tile * ROWS / CHUNK * BLOCK * CHUNK + tile * ROWS % CHUNK..];
-            let sums = micro::multiply::<S, F32, ROWS, true>(simd, values, CHUNK * CHUNK, cast_slice(scores));
+            let sums = micro::multiply::<S, F32, ROWS, true, false>(simd, values, CHUNK * CHUNK, cast_slice(scores));
             for (i, (sum, out)) in sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).enumerate() {
                 S::f32s::from_slice(simd, out).mul_add(decay[i % 2], *sum).store_slice(out);
             }
@@ -186,12 +185,12 @@ impl<'a> Workspace<'a> {
     }
 
     #[inline(always)]
-    fn absorb_each<S: Simd>(&mut self, simd: S, queries: &mut Queries, start: usize) {
+    fn absorb_each<S: Simd>(&mut self, simd: S, queries: &mut Queries, seen: &[u32; MAX_WIDTH]) {
         const WAYS: usize = 4;
         let (padded, zero) = (self.padded(), f32x16::splat(simd, 0.0));
         let [keys, values] = [0, 1].map(|which| self.cached[which].as_chunks::<CHUNK>().0.as_chunks::<BLOCK>().0);
-        for query in 0..queries.count {
-            let seen = (queries.ends[query] as usize).saturating_sub(start).min(BLOCK);
+        for (query, &seen) in seen[..queries.count].iter().enumerate() {
+            let seen = seen as usize;
             let (q, _) = self.q[query * padded..][..padded].as_chunks::<CHUNK>();
             let mut scores = [f32::NEG_INFINITY; BLOCK];
             for first in (0..seen).step_by(WAYS) {

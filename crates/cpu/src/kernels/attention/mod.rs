@@ -1,7 +1,7 @@
 //! Attention over the paged cache, in three phases: store the new keys and values, attend, and join split ranges.
 //!
 //! A task takes a panel's worth of the queries that share a cached head, and walks their sequence a block of positions
-//! at a time with a running softmax. When such tasks are too few for the threads, each takes a share of the blocks.
+//! at a time with a running softmax. When such tasks are too few for the threads, each takes a share of the positions.
 
 mod inner;
 
@@ -14,7 +14,7 @@ use tilewright_graph::{Attention, cast};
 use self::inner::{BLOCK, Queries, Workspace};
 use super::program::Program;
 use super::rows::Softmax;
-use super::{Io, Kernel, carve, carved, part, store};
+use super::{Io, Kernel, carve, carved, part, pieces, store};
 use crate::Isa;
 use crate::pool::Scratch;
 
@@ -107,12 +107,11 @@ impl AttentionKernel {
                 space.start(&queries, i, cast_slice(q), f32::from_bits(self.work.scale_bits));
             }
             let len = queries.ends.iter().max().map_or(0, |&end| end as usize);
-            for block in part(len.div_ceil(BLOCK), self.splits, split) {
-                let (positions, table) =
-                    (block * BLOCK..len.min((block + 1) * BLOCK), table_of(first).unwrap_or_default());
+            let table = table_of(first).unwrap_or_default();
+            for block in pieces(part(len, self.splits, split), BLOCK) {
                 dispatch!(self.isa.0, simd => {
-                    self.fetch(io, table, head, positions.clone(), &mut space);
-                    space.absorb(simd, &mut queries, positions.start);
+                    self.fetch(io, table, head, block.clone(), &mut space);
+                    space.absorb(simd, &mut queries, block);
                 });
             }
             for (i, query) in run.clone().enumerate() {
@@ -139,7 +138,6 @@ impl AttentionKernel {
             }
             position += count;
         }
-        space.clear_from(positions.len());
     }
 
     /// Stores a query's result, or its partial one if other tasks have the rest.

@@ -96,7 +96,8 @@ fn tile<'k>(
         slots.iter_mut().zip(sums).for_each(|(slot, sum)| *slot = sum.get());
     }
     let totals = k.sum_each(values, group as u32);
-    let scales = factor.into_iter().flat_map(|factor| reduced().into_iter().map(move |a| a.term_at(factor, k.uint(0), 1)[0]));
+    let scales =
+        factor.into_iter().flat_map(|factor| reduced().into_iter().map(move |a| a.term_at(factor, k.uint(0), 1)[0]));
     let scale = scales.zip(0u32..).reduce(|(chosen, _), (scale, i)| (row.equals(i).select(scale, chosen), i));
     let products: Vec<_> = totals().into_iter().map(|sum| vec![scale.map_or(sum, |(scale, _)| sum * scale)]).collect();
     k.when(out_row.lt(m) & out_column.lt(n), || parts.finish(row, column, &products, f.always()));

@@ -1,0 +1,142 @@
+"""Runs Tilewright and its peers side by side, and prints the tables of docs/performance.md.
+
+run.py BINARY --llama-bench PATH --gguf SMOLLM2_BF16.gguf     the CPU, beside llama.cpp
+run.py BINARY --cuda                                          an NVIDIA GPU, beside PyTorch
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODELS = ["smollm2-135m", "qwen3-0.6b", "llama-1b", "llama-8b"]
+CONTEXT, STEPS, PREFILL = 256, 32, 512
+
+
+def output_of(*command: object) -> Any:
+    return json.loads(subprocess.check_output([str(part) for part in command]))
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def ours(binary: str, model: object, row: str, *options: object) -> dict[str, float]:
+    return dict(next(found for found in output_of(binary, "bench", model, "--json", *options) if found["name"] == row))
+
+
+def cpu(arguments: argparse.Namespace) -> None:
+    threads = arguments.threads
+
+    def our_rate(row: str, prompt: int, tokens: int) -> float:
+        options = (
+            "--device=cpu",
+            "--offline",
+            f"--threads={threads}",
+            f"--prompt-tokens={prompt}",
+            f"--max-tokens={STEPS}",
+            "--iterations=3",
+        )
+        return tokens * 1e6 / ours(arguments.binary, SMOLLM2, row, *options)["mean_us"]
+
+    def their_rate(*options: object) -> float:
+        """The better of llama.cpp's two attention kernels."""
+        runs = output_of(
+            arguments.llama_bench, "-m", arguments.gguf, "-t", threads, "-fa", "0,1", "-r", 3, "-o", "json", *options
+        )
+        return float(max(run["avg_ts"] for run in runs))
+
+    def decode(context: int) -> tuple[Callable[[], float], Callable[[], float]]:
+        return lambda: our_rate("decode", context, 1), lambda: their_rate("-p", 0, "-n", STEPS, "-d", context)
+
+    generate = [
+        arguments.binary,
+        "generate",
+        SMOLLM2,
+        "--device=cpu",
+        f"--threads={threads}",
+        "--prompt=Why is the sky blue?",
+    ]
+    subprocess.run([*generate, "--max-tokens=1"], check=True, stdout=subprocess.DEVNULL)
+    jobs = {f"decode after {context} tokens": decode(context) for context in (1, CONTEXT, 2048)}
+    jobs[f"prefill {PREFILL} tokens"] = (
+        lambda: our_rate("prefill", PREFILL, PREFILL),
+        lambda: their_rate("-p", PREFILL, "-n", 0),
+    )
+    rows = []
+    for name, (us, them) in jobs.items():
+        # Taking turns spreads a shared machine's moods over both.
+        rates = [(us(), them()) for _ in range(arguments.rounds)]
+        our_median, their_median = (statistics.median(side) for side in zip(*rates, strict=True))
+        rows.append([name, f"{their_median:,.0f}", f"{our_median:,.0f}", f"{our_median / their_median:.2f}×"])
+    table(
+        f"SmolLM2-135M bf16 on {threads} threads, tokens a second", ["work", "llama.cpp", "Tilewright", "ratio"], rows
+    )
+
+    def whole(*options: str) -> tuple[float, int]:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [*generate, "--offline", *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status != 0:
+            sys.exit("generate failed")
+        return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    first = statistics.median(whole("--max-tokens=1")[0] for _ in range(arguments.rounds))
+    print(f"\n`generate` from process start to the first token: {first * 1e3:.0f} ms.")
+    print(f"Its peak resident memory over a whole answer: {whole()[1] / 1e6:.0f} MB.")
+
+
+def cuda(arguments: argparse.Namespace) -> None:
+    folders = [HERE / "models" / name for name in GPU_MODELS]
+    theirs = output_of(sys.executable, HERE / "torch_decode.py", CONTEXT, *folders)
+    rows = []
+    for folder, peer in zip(folders, theirs, strict=True):
+        options = ("--device=cuda", "--random-weights", f"--prompt-tokens={CONTEXT}", f"--max-tokens={STEPS}")
+        us = ours(arguments.binary, folder, "decode", *options)["median_us"]
+        rows.append(
+            [
+                folder.name,
+                f"{peer['eager']:,.0f}",
+                f"{peer['compiled']:,.0f}",
+                f"{us:,.0f}",
+                f"{peer['compiled'] / us:.2f}×",
+            ]
+        )
+    table(
+        f"One decoding step after {CONTEXT} tokens, bf16, µs",
+        ["shape", "PyTorch eager", "PyTorch compiled", "Tilewright", "ratio"],
+        rows,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("binary", help="a release build of tilewright")
+    parser.add_argument("--llama-bench", help="llama.cpp's llama-bench, built for this CPU")
+    parser.add_argument("--gguf", help=f"{SMOLLM2} converted to a bf16 GGUF")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes on the CPU")
+    parser.add_argument("--cuda", action="store_true")
+    arguments = parser.parse_args()
+    if bool(arguments.llama_bench) != bool(arguments.gguf) or not (arguments.gguf or arguments.cuda):
+        parser.error("give --llama-bench with --gguf, or --cuda, or both")
+    if arguments.gguf:
+        cpu(arguments)
+    if arguments.cuda:
+        cuda(arguments)
+
+
+if __name__ == "__main__":
+    main()

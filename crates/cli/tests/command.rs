@@ -1,0 +1,170 @@
+//! The command as scripts see it.
+
+#[path = "../../llm/tests/models/fixture.rs"]
+mod fixture;
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use self::fixture::{id, scripted, set};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_tilewright");
+
+fn command(verb: &str, model: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(BINARY);
+    command.arg(verb).arg(model).args(arguments).arg("--offline").env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+/// The exit code, standard output and standard error.
+fn run(mut command: Command) -> (i32, String, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+fn json(command: Command) -> Value {
+    let (code, out, errors) = run(command);
+    assert_eq!(code, 0, "{errors}");
+    serde_json::from_str(&out).unwrap()
+}
+
+#[test]
+fn generate_prints_the_answer_alone_or_every_field() {
+    let model = scripted(&["o", "k", "</s>"].map(id));
+    assert_eq!(run(command("generate", model.path(), &["--prompt", "-hi"])), (0, "ok\n".into(), String::new()));
+    for (asked, used) in [("auto", "cpu"), ("sim", "sim")] {
+        let mut report =
+            json(command("generate", model.path(), &["--prompt", "a:", "--raw", "--json", "--device", asked]));
+        let logprobs = report.as_object_mut().unwrap().remove("logprobs").unwrap();
+        assert!(
+            logprobs
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|value| value.as_f64().unwrap())
+                .map(|value| (-1e-3..=0.0).contains(&value))
+                .eq([true; 3])
+        );
+        let want = json!({ "text": "ok", "prompt_ids": [97, 58], "token_ids": [111, 107, 257], "finish_reason": "stop", "device": used });
+        assert_eq!(report, want);
+    }
+}
+
+#[test]
+fn a_seed_repeats_its_draws() {
+    let model = scripted(&[]);
+    let draw = |seed| {
+        json(command(
+            "generate",
+            model.path(),
+            &["--prompt=x", "--json", "--max-tokens=8", "--temperature=9", "--seed", seed],
+        ))["token_ids"]
+            .clone()
+    };
+    assert_eq!(draw("1"), draw("1"));
+    assert_ne!(draw("1"), draw("2"));
+}
+
+#[test]
+fn a_prompt_file_is_the_same_from_any_editor() {
+    let model = scripted(&[id("</s>")]);
+    let file = model.path().join("prompt.txt");
+    let from_file = |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        command("generate", model.path(), &["--json", "--prompt-file", file.to_str().unwrap()])
+    };
+    assert_eq!(
+        json(from_file("\u{feff}a\r\né".as_bytes())),
+        json(command("generate", model.path(), &["--json", "--prompt", "a\né"]))
+    );
+    assert!(run(from_file(b"\xff\xfea\0")).2.contains("save it as UTF-8"));
+}
+
+#[test]
+fn errors_exit_with_1_and_one_line_and_wrong_usage_with_2() {
+    let model = scripted(&[]);
+    for (path, option, want) in [
+        (Path::new("no such model"), "--raw", "no such file or folder"),
+        (model.path(), "--device=cuda", "driver"),
+        (model.path(), "--device=wgpu", "no wgpu driver"),
+        (model.path(), "--context=3", "the prompt has 9 tokens, but the context holds 3"),
+        (model.path(), "--threads=99999", "from 1 to 1024"),
+    ] {
+        let (code, out, errors) = run(command("generate", path, &["--prompt", "x", option]));
+        assert!((code, &*out, errors.lines().count()) == (1, "", 1) && errors.contains(want), "{errors}");
+    }
+    for arguments in [
+        &[][..],
+        &["--prompt=x", "--temperature", "-1"],
+        &["--prompt=x", "--device=gpu"],
+        &["--prompt=x", "--threads=0"],
+    ] {
+        assert_eq!(run(command("generate", model.path(), arguments)).0, 2, "{arguments:?}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let (model, (reader, writer)) = (scripted(&[]), std::io::pipe().unwrap());
+    drop(reader);
+    let mut command = command("generate", model.path(), &["--prompt=x"]);
+    command.stdout(Stdio::from(writer));
+    assert_eq!(run(command), (0, String::new(), String::new()));
+}
+
+#[test]
+fn bench_needs_only_a_config() {
+    let model = scripted(&[]);
+    std::fs::remove_file(model.path().join("model.safetensors")).unwrap();
+    set(model.path(), "config.json", "dtype", json!("float16"));
+    let rows = json(command(
+        "bench",
+        model.path(),
+        &["--random-weights", "--json", "--batch=2", "--prompt-tokens=5", "--max-tokens=3"],
+    ));
+    for (row, name) in [(&rows[0], "prefill"), (&rows[1], "decode")] {
+        assert_eq!((&row["name"], &row["device"]), (&json!(name), &json!("cpu")));
+        assert!(["min_us", "median_us", "p99_us"].map(|field| row[field].as_f64().unwrap()).is_sorted(), "{row}");
+    }
+}
+
+#[test]
+fn devices_says_what_is_usable_and_why_not() {
+    let mut command = Command::new(BINARY);
+    command.args(["devices", "--json"]).env("CUDA_VISIBLE_DEVICES", "");
+    let devices = json(command);
+    assert!(devices[0]["name"] == "cpu" && devices[0]["memory_gb_per_s"].as_f64().unwrap() > 0.0, "{devices}");
+    assert!(
+        devices[1]["usable"] == false && devices[1]["description"].as_str().unwrap().contains("driver"),
+        "{devices}"
+    );
+}
+
+fn parity(arguments: &[&str]) {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../checks/parity.py");
+    assert!(Command::new("python3").arg(script).arg(BINARY).args(arguments).status().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs Python with transformers, and downloads a model"]
+fn smollm2_matches_transformers() {
+    parity(&["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]);
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn random_models_match_transformers() {
+    parity(&["--small-random"]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU, and Python with transformers"]
+fn random_models_match_transformers_on_cuda() {
+    parity(&["--small-random", "--device", "cuda"]);
+}

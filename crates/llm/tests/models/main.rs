@@ -1,0 +1,7 @@
+//! Small models, written to disk and run as users would.
+
+mod engine;
+mod fixture;
+mod hub;
+mod loading;
+mod text;
