@@ -10,7 +10,12 @@ use tilewright_graph::{Attention, DType, Expr, Result};
 use tilewright_kernel::{Array, Builder, Usage, Val};
 
 use super::loader::{Loader, Team, vector_width};
-use super::{Frame, Recipe, Site, Sizes, softmax, tune};
+use super::{Frame, Recipe, Site, Sizes, softmax};
+
+/// The most blocks that share a head.
+const MAX_SPLITS: usize = 16;
+/// The positions that a team fetches at once.
+const DEPTH: u32 = 4;
 
 pub fn build(site: &Site, attention: &Attention) -> Result<Vec<Recipe>> {
     let (tokens, rows) = (attention.q.dims[0], attention.q.rows());
@@ -18,13 +23,13 @@ pub fn build(site: &Site, attention: &Attention) -> Result<Vec<Recipe>> {
     let vector =
         [&attention.q, &attention.k, &attention.v].map(|expr| vector_width(expr, limit)).into_iter().min().unwrap_or(1);
     let lanes = (attention.pool_shape.dim as u32).div_ceil(vector).next_power_of_two();
-    let threads = site.block_of(tune("AT", 128).max(lanes as usize));
+    let splits = 1 << (site.capabilities.processors as usize / rows).clamp(1, MAX_SPLITS).ilog2();
+    let threads = site.block_of((lanes as usize).max(if splits > 1 { 256 } else { 128 }));
     tilewright_graph::ensure!(
         lanes <= threads,
         "heads of {} values do not fit this device's blocks",
         attention.pool_shape.dim
     );
-    let splits = 1 << (tune("AB", 2) * site.capabilities.processors as usize / rows).clamp(1, tune("AS", 16)).ilog2();
     let layout = Layout { attention, vector, lanes, splits, stores_own: tokens == 1 };
 
     let mut recipes = Vec::new();
@@ -158,9 +163,8 @@ impl Layout<'_> {
             .map(|value| k.variable(value))
             .collect();
 
-        let depth = tune("AD", 4) as u32;
         let tile = |start| {
-            let positions = (0..depth).map(|i| start + team + i * teams);
+            let positions = (0..DEPTH).map(|i| start + team + i * teams);
             let fetched = positions.map(|position: Val<'k>| {
                 let live = position.lt(cached);
                 (live, self.locate(f, &cache, position, live).map(|at| cache.pool.load(at, self.vector, Some(live))))
@@ -179,8 +183,8 @@ impl Layout<'_> {
             state.iter().zip([maximum].into_iter().chain(sums)).for_each(|(variable, value)| variable.set(value));
         };
         // The first tile stands outside the loop, so that its loads can move above the wait.
-        tile(split * (teams * depth));
-        k.repeat((split + self.splits) * (teams * depth), cached, self.splits * teams * depth, tile);
+        tile(split * (teams * DEPTH));
+        k.repeat((split + self.splits) * (teams * DEPTH), cached, self.splits * teams * DEPTH, tile);
 
         self.join_teams(f, state.iter().map(|variable| variable.get()).collect());
         if self.stores_own {

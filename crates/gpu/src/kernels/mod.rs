@@ -184,8 +184,3 @@ impl<'k> Frame<'k> {
         self.k.constant(DType::Bool, 1)
     }
 }
-
-// TUNING
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TW_{name}")).map_or(default, |value| value.parse().unwrap())
-}

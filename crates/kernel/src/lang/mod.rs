@@ -174,17 +174,8 @@ impl Builder {
     /// in the same body are moved above it.
     pub fn wait(&self) {
         if self.capabilities.overlap {
-            let rel = std::env::var("TW_REL").unwrap_or_default(); // TUNING
-            if rel.is_empty()
-                || rel == "2" && self.state.borrow().kernel.name != "matmul_streaming"
-                || rel == "3" && self.state.borrow().kernel.name == "matmul_streaming"
-            {
-                self.push(Statement::Release);
-                self.push(Statement::Wait);
-            } else {
-                self.push(Statement::Wait);
-                self.push(Statement::Release);
-            }
+            self.push(Statement::Release);
+            self.push(Statement::Wait);
         }
     }
 

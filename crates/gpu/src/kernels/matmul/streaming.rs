@@ -9,12 +9,14 @@ use tilewright_kernel::{Usage, Val};
 
 use super::{Parts, matrices};
 use crate::kernels::loader::{Loader, Team, vector_width};
-use crate::kernels::{Frame, Recipe, Site, Sizes, tune};
+use crate::kernels::{Frame, Recipe, Site, Sizes};
 
 /// The most rows that it takes.
 pub const MAX_ROWS: usize = 8;
 
-/// The most sums that a thread carries.
+const MAX_THREADS: usize = 256;
+/// The most loads of weights that a thread has in flight, and the most sums that it carries.
+const MAX_LOADS: usize = 16;
 const MAX_SUMS: usize = 32;
 
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
@@ -24,16 +26,15 @@ pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
     let vector = vector_width(&matmul.a, 16 / widest);
     let pieces = matmul.a.width() / vector as usize;
     // Without shuffles every sum goes through shared memory, which bounds the block.
-    let most_threads = tune("THREADS", 256).min(64 * site.capabilities.subgroup as usize);
+    let most_threads = MAX_THREADS.min(64 * site.capabilities.subgroup as usize);
     let rounds = pieces.div_ceil(most_threads);
     let threads = site.block_of(pieces.div_ceil(rounds));
     let all_columns: usize = matrices(matmul).map(Expr::rows).sum();
     // Rows of matrices per block: as many as registers hold, while every multiprocessor still gets blocks.
-    let share =
-        (tune("LOADS", 16) / rounds).min(all_columns / (tune("BLOCKS", 2) * site.capabilities.processors as usize));
+    let share = (MAX_LOADS / rounds).min(all_columns / (2 * site.capabilities.processors as usize));
 
     site.kernel("matmul_streaming", threads, sizes, |f| {
-        inputs().for_each(|input| _ = f.input_as(input, |usage| Usage { streamed: tune("STREAM", 1) == 1, ..usage }));
+        inputs().for_each(|input| _ = f.input_as(input, |usage| Usage { streamed: true, ..usage }));
         let (k, a) = (f.k, Loader::new(f, &matmul.a));
         let team = Team { size: threads, member: k.thread(), vector };
         let mut blocks = 0;
