@@ -51,10 +51,8 @@ def cpu(arguments: argparse.Namespace) -> None:
 
     def their_rate(*options: object) -> float:
         """The better of llama.cpp's two attention kernels."""
-        runs = output_of(
-            arguments.llama_bench, "-m", arguments.gguf, "-t", threads, "-fa", "0,1", "-r", 3, "-o", "json", *options
-        )
-        return float(max(run["avg_ts"] for run in runs))
+        command = (arguments.llama_bench, "-m", arguments.gguf, "-t", threads, "-r", 3, "-o", "json", *options)
+        return float(max(output_of(*command, "-fa", flash)[0]["avg_ts"] for flash in (0, 1)))
 
     def decode(context: int) -> tuple[Callable[[], float], Callable[[], float]]:
         return lambda: our_rate("decode", context, 1), lambda: their_rate("-p", 0, "-n", STEPS, "-d", context)
@@ -67,7 +65,7 @@ def cpu(arguments: argparse.Namespace) -> None:
         f"--threads={threads}",
         "--prompt=Why is the sky blue?",
     ]
-    subprocess.run([*generate, "--max-tokens=1"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([*generate, "--max-tokens=1"], check=True, capture_output=True)
     jobs = {f"decode after {context} tokens": decode(context) for context in (1, CONTEXT, 2048)}
     jobs[f"prefill {PREFILL} tokens"] = (
         lambda: our_rate("prefill", PREFILL, PREFILL),

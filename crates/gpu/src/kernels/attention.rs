@@ -24,7 +24,9 @@ pub fn build(site: &Site, attention: &Attention) -> Result<Vec<Recipe>> {
         [&attention.q, &attention.k, &attention.v].map(|expr| vector_width(expr, limit)).into_iter().min().unwrap_or(1);
     let lanes = (attention.pool_shape.dim as u32).div_ceil(vector).next_power_of_two();
     let splits = 1 << (site.capabilities.processors as usize / rows).clamp(1, MAX_SPLITS).ilog2();
-    let threads = site.block_of((lanes as usize).max(if splits > 1 { 256 } else { 128 }));
+    // Without shuffles every sum needs shared memory for each thread, which bounds the block.
+    let is_wide = splits > 1 && site.capabilities.subgroup > 1;
+    let threads = site.block_of((lanes as usize).max(if is_wide { 256 } else { 128 }));
     tilewright_graph::ensure!(
         lanes <= threads,
         "heads of {} values do not fit this device's blocks",
