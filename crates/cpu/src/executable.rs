@@ -104,7 +104,11 @@ impl Compiled {
 }
 
 impl Executable for Compiled {
-    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>> {
+    fn engines(&self) -> Vec<tilewright_graph::Engine> {
+        todo!()
+    }
+
+    fn run(&self, inputs: &[Buffer], _into: &[Buffer]) -> Result<Vec<Buffer>> {
         let pool = &mut *self.context.pool.lock();
         let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), pool)?;
         self.execute(&frame, pool)?;

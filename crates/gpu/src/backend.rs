@@ -138,7 +138,11 @@ impl<D: Driver> Compiled<D> {
 }
 
 impl<D: Driver> Executable for Compiled<D> {
-    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>> {
+    fn engines(&self) -> Vec<tilewright_graph::Engine> {
+        todo!()
+    }
+
+    fn run(&self, inputs: &[Buffer], _into: &[Buffer]) -> Result<Vec<Buffer>> {
         let inputs: Vec<_> = inputs.iter().map(|buffer| binding(buffer).cloned()).collect::<Result<_>>()?;
         let outputs = self.plan.outputs.iter().map(|ty| self.context.allocate(ty.bytes(), Residence::Device));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;

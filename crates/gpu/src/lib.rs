@@ -6,5 +6,5 @@ mod replay;
 mod schedule;
 
 pub use backend::Gpu;
-pub use kernels::KERNEL_NAMES;
+pub use kernels::kernel_names;
 pub use schedule::kernels_of;

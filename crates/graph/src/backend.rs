@@ -1,8 +1,9 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::{Plan, Result};
+use crate::{Engine, Plan, Result};
 
 /// Memory on a device. Only the back end that made it knows what is inside.
 pub type Buffer = Arc<dyn Any + Send + Sync>;
@@ -43,8 +44,17 @@ pub trait Backend: Send + Sync {
 
 /// A plan that a device can run.
 pub trait Executable: Send + Sync {
-    /// Starts one run, with a buffer for each input, and returns new buffers for its outputs.
-    fn run(&self, inputs: &[Buffer]) -> Result<Vec<Buffer>>;
+    /// Starts one run, with a buffer for each input, and returns its outputs. The first of those go into the
+    /// buffers in `into`, which came from [`Backend::zeros`], have their sizes and are not inputs; the rest are new.
+    fn run(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Vec<Buffer>>;
+    /// The time of one of `times` runs that follow each other on the device, without the host's share.
+    fn time(&self, inputs: &[Buffer], times: usize) -> Result<Duration> {
+        let start = Instant::now();
+        (0..times).try_for_each(|_| self.run(inputs, &[]).map(drop))?;
+        Ok(start.elapsed().div_f64(times.max(1) as f64))
+    }
+    /// The engine of each matmul step, in order.
+    fn engines(&self) -> Vec<Engine>;
     /// Fixes all memory for repeated runs. Inputs that are `None` are fed from the host each time.
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>>;
 }

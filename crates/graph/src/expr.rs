@@ -8,11 +8,11 @@ use crate::{BinaryOp, DType, ReduceOp, UnaryOp, View};
 pub type TermId = usize;
 
 /// What a term computes at one point of its expression's space. Arithmetic is done in the computed type: a result
-/// in f16 or bf16 is an explicit cast.
+/// in a narrower one is an explicit cast.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TermOp {
-    /// A word.
-    Const(u32),
+    /// A word, or a pair of words.
+    Const(u64),
     /// The view's position, as u32.
     Index(View),
     /// An element of one of the step's inputs.
@@ -31,10 +31,12 @@ pub enum TermOp {
     Select(TermId, TermId, TermId),
     /// A term converted to this term's type.
     Cast(TermId),
-    /// A term folded over the whole row.
+    /// A term's bits as this term's type.
+    Bitcast(TermId),
+    /// A term folded over the whole row, in its computed type.
     RowReduce(ReduceOp, TermId),
-    /// A term's value half a row away.
-    RowSwap(TermId),
+    /// A term's value in the neighbouring run of this many columns, which is 1 or half the row.
+    RowSwap(usize, TermId),
 }
 
 impl TermOp {
@@ -45,8 +47,9 @@ impl TermOp {
             TermOp::Gather { index: a, .. }
             | TermOp::Unary(_, a)
             | TermOp::Cast(a)
+            | TermOp::Bitcast(a)
             | TermOp::RowReduce(_, a)
-            | TermOp::RowSwap(a) => [Some(a), None, None],
+            | TermOp::RowSwap(_, a) => [Some(a), None, None],
             TermOp::Binary(_, a, b) => [Some(a), Some(b), None],
             TermOp::Select(a, b, c) => [Some(a), Some(b), Some(c)],
         };
@@ -61,8 +64,9 @@ impl TermOp {
             TermOp::Gather { index: a, .. }
             | TermOp::Unary(_, a)
             | TermOp::Cast(a)
+            | TermOp::Bitcast(a)
             | TermOp::RowReduce(_, a)
-            | TermOp::RowSwap(a) => *a = ids[*a],
+            | TermOp::RowSwap(_, a) => *a = ids[*a],
             TermOp::Binary(_, a, b) => (*a, *b) = (ids[*a], ids[*b]),
             TermOp::Select(a, b, c) => (*a, *b, *c) = (ids[*a], ids[*b], ids[*c]),
         }
@@ -150,7 +154,7 @@ impl Expr {
 
     /// Whether some term reads other columns than its own.
     pub fn is_row_wise(&self) -> bool {
-        self.reduces() || self.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(_)))
+        self.reduces() || self.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(..)))
     }
 
     /// For each term, whether it is the same along a row.
@@ -159,7 +163,7 @@ impl Expr {
         for Term { op, .. } in &self.terms {
             uniform.push(match op {
                 TermOp::RowReduce(..) => true,
-                TermOp::Product(_) | TermOp::RowSwap(_) => false,
+                TermOp::Product(_) | TermOp::RowSwap(..) => false,
                 _ => op.view().is_none_or(|view| view.column_stride() == 0) && op.arguments().all(|id| uniform[id]),
             });
         }
@@ -232,12 +236,35 @@ impl ExprBuilder {
         })
     }
 
-    pub fn float(&mut self, value: f32) -> TermId {
-        self.push(TermOp::Const(value.to_bits()), DType::F32)
+    pub fn constant(&mut self, dtype: DType, value: f64) -> TermId {
+        self.push(TermOp::Const(dtype.word(value)), dtype)
     }
 
-    pub fn float_op(&mut self, op: BinaryOp, a: TermId, b: TermId) -> TermId {
-        self.push(TermOp::Binary(op, a, b), DType::F32)
+    fn computed(&self, id: TermId) -> DType {
+        self.expr.terms[id].dtype.computed()
+    }
+
+    pub fn unary(&mut self, op: UnaryOp, x: TermId) -> TermId {
+        self.push(TermOp::Unary(op, x), self.computed(x))
+    }
+
+    pub fn binary(&mut self, op: BinaryOp, a: TermId, b: TermId) -> TermId {
+        self.push(TermOp::Binary(op, a, b), op.result(self.computed(a)).expect("the graph has checked the types"))
+    }
+
+    /// An operation with a constant of the term's type.
+    pub fn with_constant(&mut self, op: BinaryOp, x: TermId, value: f64) -> TermId {
+        let constant = self.constant(self.computed(x), value);
+        self.binary(op, x, constant)
+    }
+
+    pub fn reciprocal(&mut self, x: TermId) -> TermId {
+        let one = self.constant(self.computed(x), 1.0);
+        self.binary(BinaryOp::Div, one, x)
+    }
+
+    pub fn reduce(&mut self, op: ReduceOp, x: TermId) -> TermId {
+        self.push(TermOp::RowReduce(op, x), self.computed(x))
     }
 
     /// Ends the expression with its last term, converted to `dtype`.

@@ -9,6 +9,7 @@ mod error;
 mod expr;
 mod fuse;
 mod graph;
+mod infer;
 mod lower;
 pub mod math;
 mod memory;
@@ -17,6 +18,7 @@ mod plan;
 pub mod reference;
 mod scalar;
 mod step;
+mod terms;
 mod view;
 
 pub use backend::{Backend, Buffer, Executable, HostBytes, Replay};
@@ -25,8 +27,10 @@ pub use error::{Error, Result};
 pub use expr::{Expr, Term, TermId, TermOp};
 pub use graph::{Graph, Node, NodeId};
 pub use memory::ALIGNMENT;
-pub use op::{Op, PoolShape, Role};
+pub use op::{Engine, Op, PoolShape, Role, RowFunction, Scoring, Tiling};
 pub use plan::{Fusion, Place, Plan, Value};
 pub use scalar::{BinaryOp, ReduceOp, UnaryOp, cast};
-pub use step::{Attention, Branch, Map, Matmul, Pick, Step, Work};
+pub use step::{
+    Attention, Branch, Map, Matmul, PagedAttention, Part, Pick, Scan, Scatter, Sort, Step, Threshold, Work,
+};
 pub use view::View;

@@ -2,8 +2,8 @@
 
 use crate::expr::ExprBuilder;
 use crate::{
-    Attention, BinaryOp, Branch, DType, Expr, Graph, Map, Matmul, Node, NodeId, Op, Pick, Place, PoolShape, ReduceOp,
-    Result, Role, TermId, TermOp, Type, UnaryOp, Value, View, Work,
+    Attention, Branch, DType, Expr, Graph, Map, Matmul, Node, NodeId, Op, PagedAttention, Part, Pick, Place, PoolShape,
+    Result, Role, Scan, Scatter, Sort, TermId, TermOp, Threshold, Type, Value, View, Work, terms,
 };
 
 /// A step whose work still names the plan's values directly.
@@ -65,10 +65,10 @@ impl Lowering<'_> {
                 return Ok(alias);
             }
             Op::Broadcast(_) => return Ok(self.aliases[operands[0]].clone()),
-            &Op::Slice { axis, start, len } => {
+            &Op::Slice { axis, start, len, step } => {
                 let mut alias = self.aliases[operands[0]].clone();
                 alias.view.offset += start * alias.view.strides[axis];
-                alias.view.strides[axis] *= usize::from(len > 1);
+                alias.view.strides[axis] *= if len > 1 { step } else { 0 };
                 return Ok(alias);
             }
             _ => {
@@ -82,26 +82,55 @@ impl Lowering<'_> {
     fn work(&mut self, node: &Node) -> Result<Work> {
         let (nodes, operands) = (self.nodes, &node.operands[..]);
         let dtype = node.ty.dtype();
-        let empty = operands.first().is_some_and(|&id| nodes[id].ty.count() == 0);
+        let is_empty = |operand: usize| nodes[operands[operand]].ty.count() == 0;
         let mut e = ExprBuilder::new(node.ty.shape());
         match node.op {
-            Op::Reduce(op) if empty => e.float(op.identity()),
-            Op::Matmul | Op::Gather if empty => e.push(TermOp::Const(0), dtype),
-            Op::Reduce(op) => {
+            Op::Reduce(op) if is_empty(0) => e.push(TermOp::Const(op.identity(dtype)), dtype),
+            Op::Matmul(_) | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
+            Op::Attention(_) if is_empty(1) => e.constant(dtype, 0.0),
+            Op::Scatter(_) if is_empty(1) => self.load(&mut e, operands[0]),
+            Op::Reduce(op) | Op::ArgReduce(op) => {
                 let mut e = ExprBuilder::new(nodes[operands[0]].ty.shape());
                 let x = self.load(&mut e, operands[0]);
-                e.push(TermOp::RowReduce(op, x), DType::F32);
+                let folded = e.reduce(op, x);
+                if node.op == Op::ArgReduce(op) {
+                    terms::first_position(&mut e, x, folded);
+                }
                 return Ok(Work::Map(Map { expr: e.finish(dtype), per_row: true }));
             }
-            Op::Matmul => {
+            Op::Concat(axis) => {
+                let (mut target, mut parts) = (View::dense(node.ty.shape()), Vec::new());
+                for &id in operands.iter().filter(|&&id| nodes[id].ty.count() > 0) {
+                    let len = nodes[id].ty.shape()[axis];
+                    parts.push(Part { expr: self.loaded(id), target: target.clone() });
+                    target.offset += len * target.strides[axis];
+                }
+                return Ok(Work::Assemble(parts));
+            }
+            Op::Scan(op) => return Ok(Work::Scan(Scan { op, expr: self.lines(operands[0]) })),
+            Op::Scatter(join) => {
+                let [base, indices, updates] = [0, 1, 2].map(|i| self.lines(operands[i]));
+                return Ok(Work::Scatter(Scatter { join, base, indices, updates }));
+            }
+            Op::ArgSort(keep) => return Ok(Work::Sort(Sort { keys: self.loaded(operands[0]), keep })),
+            Op::Threshold => {
+                let [keys, weights, targets] = [0, 1, 2].map(|i| self.loaded(operands[i]));
+                return Ok(Work::Threshold(Threshold { keys, weights, targets }));
+            }
+            Op::Matmul(tiling) => {
                 e.push(TermOp::Product(0), DType::F32);
                 let branch = Branch { matrices: vec![self.loaded(operands[1])], epilogue: e.finish(dtype) };
-                return Ok(Work::Matmul(Matmul { a: self.loaded(operands[0]), branches: vec![branch] }));
+                return Ok(Work::Matmul(Matmul { a: self.loaded(operands[0]), branches: vec![branch], tiling }));
+            }
+            Op::Attention(scoring) => {
+                let ([q, k, v], mask) =
+                    ([0, 1, 2].map(|i| self.loaded(operands[i])), operands.get(3).map(|&id| self.loaded(id)));
+                return Ok(Work::Attention(Box::new(Attention { q, k, v, mask, scoring })));
             }
             Op::PagedAttention(scale_bits) => {
                 let pool = &nodes[operands[3]].ty;
                 let tables = nodes[operands[4]].ty.shape();
-                return Ok(Work::Attention(Box::new(Attention {
+                return Ok(Work::PagedAttention(Box::new(PagedAttention {
                     q: self.loaded(operands[0]),
                     k: self.converted(operands[1], pool.dtype()),
                     v: self.converted(operands[2], pool.dtype()),
@@ -118,23 +147,35 @@ impl Lowering<'_> {
             Op::Pick => {
                 return Ok(Work::Pick(Pick { scores: self.loaded(operands[0]), logits: self.loaded(operands[1]) }));
             }
-            Op::Gather => self.gather(&mut e, operands[0], operands[1]),
+            Op::Gather(axis) => self.gather(&mut e, axis, operands[0], operands[1]),
             _ => {
                 let arguments: Vec<_> = operands.iter().map(|&id| self.load(&mut e, id)).collect();
-                row_function(&mut e, node, &arguments)
+                terms::function(&mut e, node, &arguments)
             }
         };
         Ok(Work::Map(Map { expr: e.finish(dtype), per_row: false }))
     }
 
-    fn gather(&self, e: &mut ExprBuilder, table: NodeId, indices: NodeId) -> TermId {
+    fn gather(&self, e: &mut ExprBuilder, axis: usize, table: NodeId, indices: NodeId) -> TermId {
         let index = self.load(e, indices);
         let Alias { value, mut view } = self.aliases[table].clone();
-        let stride = std::mem::take(&mut view.strides[0]);
+        let stride = std::mem::take(&mut view.strides[axis]);
         let ty = &self.nodes[table].ty;
         // Capped so that a negative i32, read as u32, is always outside.
-        let rows = ty.shape()[0].min(1 << 31);
+        let rows = ty.shape()[axis].min(if self.nodes[indices].ty.dtype() == DType::I32 {
+            1 << 31
+        } else {
+            u32::MAX as usize
+        });
         e.push(TermOp::Gather { input: value, view, index, rows, stride }, ty.dtype())
+    }
+
+    /// A load of `[outer, n, inner]`, without the last axis if it has size 1.
+    fn lines(&self, id: NodeId) -> Expr {
+        let ty = &self.nodes[id].ty;
+        let mut e = ExprBuilder::new(ty.shape().strip_suffix(&[1]).unwrap_or(ty.shape()));
+        self.load(&mut e, id);
+        e.finish(ty.dtype())
     }
 
     fn load(&self, e: &mut ExprBuilder, id: NodeId) -> TermId {
@@ -173,38 +214,5 @@ impl Lowering<'_> {
             self.drafts.push(Draft { work, outputs: vec![value] });
         }
         value
-    }
-}
-
-/// The terms of an op whose operands all have the result's shape.
-fn row_function(e: &mut ExprBuilder, node: &Node, arguments: &[TermId]) -> TermId {
-    use BinaryOp::{Add, Div, Mul};
-    let dtype = node.ty.dtype();
-    match (&node.op, arguments) {
-        (&Op::Const(_, word), []) => e.push(TermOp::Const(word), dtype),
-        (Op::Iota(_), []) => e.push(TermOp::Index(View::dense(node.ty.shape())), dtype),
-        (&Op::Unary(op), &[x]) => e.push(TermOp::Unary(op, x), DType::F32),
-        (&Op::Binary(op), &[a, b]) => e.push(TermOp::Binary(op, a, b), dtype.computed()),
-        (Op::Select, &[condition, a, b]) => e.push(TermOp::Select(condition, a, b), dtype),
-        (Op::Cast(_), &[x]) => x,
-        (&Op::RmsNorm(epsilon), &[x, weight]) => {
-            let square = e.float_op(Mul, x, x);
-            let sum = e.push(TermOp::RowReduce(ReduceOp::Sum, square), DType::F32);
-            let share = e.float(1.0 / e.expr.width() as f32);
-            let mean = e.float_op(Mul, sum, share);
-            let epsilon = e.float(f32::from_bits(epsilon));
-            let padded = e.float_op(Add, mean, epsilon);
-            let root = e.push(TermOp::Unary(UnaryOp::Sqrt, padded), DType::F32);
-            let one = e.float(1.0);
-            let scale = e.float_op(Div, one, root);
-            let weighted = e.float_op(Mul, x, weight);
-            e.float_op(Mul, weighted, scale)
-        }
-        (Op::Rope, &[x, cos, sin]) => {
-            let partner = e.push(TermOp::RowSwap(x), DType::F32);
-            let (own, other) = (e.float_op(Mul, x, cos), e.float_op(Mul, partner, sin));
-            e.float_op(Add, own, other)
-        }
-        (op, _) => unreachable!("{op:?} is not a function of rows"),
     }
 }

@@ -135,6 +135,48 @@ fn sine_plus_quarter_turns<R: Real>(x: R, turns: u32) -> R {
     R::from_bits_plus(magnitude.bits_plus(0) ^ ((quadrant & 2) << 30), 0)
 }
 
+/// The hyperbolic tangent.
+#[inline(always)]
+pub fn tanh<R: Real>(x: R) -> R {
+    let (c, size) = (|value| x.constant(value), magnitude(x));
+    let series = size
+        * polynomial(size * size, [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
+    with_sign_of(x, size.if_below(c(0.35), series, c(-2.0) / (exp(size * c(2.0)) + 1.0) + 1.0))
+}
+
+/// The error function.
+#[inline(always)]
+pub fn erf<R: Real>(x: R) -> R {
+    let (c, size) = (|value| x.constant(value), magnitude(x));
+    let series = [-1.0 / 75_600.0, 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
+    let near = size * c(std::f32::consts::FRAC_2_SQRT_PI) * polynomial(size * size, series);
+    // A least-squares fit of the logarithm of 1 - erf between 0.75 and 4, beyond which erf is 1 in f32.
+    let far = exp(polynomial(c(4.0).if_below(size, c(4.0), size) + -2.0, ERFC_LOGARITHM)).fma(c(-1.0), c(1.0));
+    with_sign_of(x, size.if_below(c(0.75), near, far))
+}
+
+const ERFC_LOGARITHM: [f32; 9] = [
+    5.7441247e-07,
+    -1.8934785e-05,
+    0.00013967164,
+    -0.0007344037,
+    0.0035650823,
+    -0.016466184,
+    -0.9237494,
+    -4.4181604,
+    -5.364941,
+];
+
+#[inline(always)]
+fn magnitude<R: Real>(x: R) -> R {
+    R::from_bits_plus(x.bits_plus(0) & 0x7fff_ffff, 0)
+}
+
+#[inline(always)]
+fn with_sign_of<R: Real>(x: R, size: R) -> R {
+    R::from_bits_plus(size.bits_plus(0) ^ (x.bits_plus(0) & 0x8000_0000), 0)
+}
+
 /// The nearest bf16, ties to even, as an f32.
 #[inline(always)]
 pub fn round_to_bf16<R: Real>(x: R) -> R {
@@ -159,10 +201,12 @@ mod tests {
     }
 
     #[test]
-    fn exp_and_log_match_the_standard_library() {
+    fn exp_log_tanh_and_erf_match_the_standard_library() {
         for x in floats() {
             assert_close(x, exp(x), f64::from(x).exp(), 2e-45);
             assert_close(x, log(x), f64::from(x).ln(), 0.0);
+            assert_close(x, tanh(x), f64::from(x).tanh(), 3e-8 * f64::from(x.abs().min(1.0)));
+            assert_close(x, erf(x), libm::erf(x.into()), 2e-45);
         }
     }
 

@@ -17,7 +17,7 @@ pub enum Op {
     /// The graph's next input.
     Input(Type, Role),
     /// A scalar, as its word.
-    Const(DType, u32),
+    Const(DType, u64),
     /// The u32 values 0, 1, 2 and so on.
     Iota(usize),
     /// A function of each float.
@@ -28,25 +28,46 @@ pub enum Op {
     Select,
     /// A change of element type.
     Cast(DType),
+    /// The same bits as another type of the same size, 32 or 64 bits.
+    Bitcast(DType),
     /// The same elements in another shape.
     Reshape(Vec<usize>),
     /// Axis `i` of the result is axis `order[i]` of the operand.
     Permute(Vec<usize>),
     /// Repeats axes of size 1.
     Broadcast(Vec<usize>),
-    /// A range along one axis.
+    /// `len` elements along one axis, from `start`, `step` apart.
     #[allow(missing_docs)]
-    Slice { axis: usize, start: usize, len: usize },
-    /// Folds the last axis to size 1.
+    Slice { axis: usize, start: usize, len: usize, step: usize },
+    /// Any number of operands, one after the other along an axis.
+    Concat(usize),
+    /// Folds the last axis to size 1, in the computed type.
     Reduce(ReduceOp),
-    /// `(table, indices [n])`: the table's rows at those indices, and zeros for an index outside it.
-    Gather,
-    /// `(a [m, k], b [n, k])` gives `[m, n]`, summed in f32.
-    Matmul,
-    /// `(x, weight)`: x over the root of its mean square plus epsilon (f32 bits) along the last axis, times weight.
-    RmsNorm(u32),
-    /// `(x, cos, sin)`: `x * cos + partner * sin`, where partners lie half a row apart.
-    Rope,
+    /// The u32 index along the last axis, which gets size 1, of the first largest (`Max`) or smallest (`Min`) value, or
+    /// of the first NaN.
+    ArgReduce(ReduceOp),
+    /// The running fold, each element's own value included, along the middle axis of `[outer, n, inner]`.
+    Scan(ReduceOp),
+    /// `(table, indices)`, of one shape but for this axis. Each u32 or i32 index replaces its own coordinate along the
+    /// axis; one outside the table gives zero.
+    Gather(usize),
+    /// `(base [outer, n, inner], indices, updates [outer, m, inner])`: the base, with each update put where its u32
+    /// index says along the middle axis, or joined with what is there and rounded to the type. Updates take effect in
+    /// their order, and those whose index is outside the base are dropped.
+    Scatter(Option<ReduceOp>),
+    /// For u32 keys `[rows, n]`, the u32 indices of this many of each row's smallest, in order; equal keys keep theirs.
+    ArgSort(usize),
+    /// u32 `(keys, weights [rows, n], targets [rows, 1])` gives `[rows, 1]`: the largest `t` for which the weights of the
+    /// keys that are `t` or more add up to the target, or 0 if there is none. A row's weights add up to less than 2³².
+    Threshold,
+    /// `(a [batch..., m, k], b [batch..., n, k])`, in f32, f16 or bf16, gives `[batch..., m, n]`, summed in f32.
+    Matmul(Tiling),
+    /// A function of each row of floats.
+    Rows(RowFunction),
+    /// `q [batch, heads, queries, dim]`, `k [batch, kv heads, keys, dim]` and `v [batch, kv heads, keys, value dim]`, of
+    /// one type, f32, f16 or bf16, and perhaps an f32 `[batch, heads, queries, keys]` that is added to the scores. A query
+    /// that sees no key gives zeros.
+    Attention(Scoring),
     /// Causal attention over a paged cache, with the scale as f32 bits.
     ///
     /// Operands: `q [tokens, heads, dim]`, `k` and `v [tokens, kv heads, dim]`, the pool (state, see [`PoolShape`]),
@@ -60,6 +81,68 @@ pub enum Op {
     Pick,
 }
 
+/// A function of a row, whose operands all have its shape. Epsilons are f32 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RowFunction {
+    /// `(x)`.
+    Softmax,
+    /// `(x)`.
+    LogSoftmax,
+    /// `(x, weight)`: x over the root of its mean square plus epsilon, times weight.
+    RmsNorm(u32),
+    /// `(x, weight, bias)`: x less its mean, over the root of its variance plus epsilon, times weight, plus bias.
+    LayerNorm(u32),
+    /// `(x, cos, sin)`: `x * cos + partner * sin`. Runs of this many columns, 1 or half the row, pair up.
+    Rope(usize),
+}
+
+/// How attention turns the products of queries and keys into scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scoring {
+    /// What products are multiplied by, as f32 bits.
+    pub scale_bits: u32,
+    /// `c`, as f32 bits, to turn a scaled product `s` into `c * tanh(s / c)` before the mask is added.
+    pub soft_cap_bits: Option<u32>,
+    /// A query sees no key past its own position. The last query's position is that of the last key.
+    pub causal: bool,
+    /// A query sees only keys that are fewer than this many positions away.
+    pub window: Option<usize>,
+}
+
+impl Scoring {
+    /// The keys, of `keys`, that the `query`th of `queries` sees.
+    pub fn visible(&self, query: usize, queries: usize, keys: usize) -> std::ops::Range<usize> {
+        let (position, reach) = ((query + keys) as i128 - queries as i128, self.window.unwrap_or(usize::MAX) as i128);
+        let within = |edge: i128| edge.clamp(0, keys as i128) as usize;
+        within(position + 1 - reach)..within(position + if self.causal { 1 } else { reach })
+    }
+}
+
+/// A way to sum a matmul's products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Engine {
+    /// The CPU's vector units.
+    Simd,
+    /// A GPU's plain multiply-adds, for any shape.
+    Fma,
+    /// The same, for a few rows, at the speed of memory.
+    Streaming,
+    /// NVIDIA's tensor cores, a warp at a time.
+    Mma,
+    /// Hopper's tensor cores, four warps at a time, fed by its copy engine.
+    Wgmma,
+}
+
+/// What a caller requires of a matmul. By default the device chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// The engine.
+    pub engine: Option<Engine>,
+    /// The rows and columns of the output that one block computes.
+    pub tile: Option<[usize; 2]>,
+}
+
 /// The shape of a key-value pool, `[pages, 2, heads, page_size, dim]`: keys, then values, in each page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -71,13 +154,13 @@ pub struct PoolShape {
 }
 
 impl PoolShape {
-    /// The largest head that attention takes.
+    /// The largest head that attention, paged or not, takes.
     pub const MAX_DIM: usize = 512;
 
     /// Reads a pool's shape.
     pub fn of(pool: &Type) -> Result<Self> {
         match *pool.shape() {
-            [pages, 2, heads, page_size, dim] if pool.count() > 0 && pool.dtype().is_float() => {
+            [pages, 2, heads, page_size, dim] if pool.count() > 0 && pool.dtype().computed() == DType::F32 => {
                 ensure!(dim <= Self::MAX_DIM, "attention takes heads of at most {} values, not {dim}", Self::MAX_DIM);
                 Ok(PoolShape { pages, heads, page_size, dim })
             }
@@ -94,106 +177,4 @@ impl PoolShape {
     pub fn key(&self, page: usize, head: usize, slot: usize) -> usize {
         page.min(self.pages - 1) * 2 * self.value_offset() + (head * self.page_size + slot) * self.dim
     }
-}
-
-impl Op {
-    /// The type of the result, or why the operands do not fit.
-    pub fn infer(&self, operands: &[&Type]) -> Result<Type> {
-        match (self, operands) {
-            (Op::Input(ty, _), []) => Ok(ty.clone()),
-            (Op::Const(dtype, _), []) => Type::new(*dtype, []),
-            (Op::Iota(count), []) => {
-                ensure!(u32::try_from(*count).is_ok(), "cannot count to {count} in u32");
-                Type::new(DType::U32, [*count])
-            }
-            (Op::Unary(op), [x]) => {
-                ensure!(x.dtype().is_float(), "{op:?} takes floats, not {x}");
-                Ok((*x).clone())
-            }
-            (Op::Binary(op), [a, b]) => {
-                let defined = a == b && (*op != BinaryOp::Div || a.dtype().is_float());
-                let dtype = op.result(a.dtype()).filter(|_| defined);
-                Type::new(dtype.ok_or_else(|| Error::Invalid(format!("{op:?} does not take {a} and {b}")))?, a.shape())
-            }
-            (Op::Select, [condition, a, b]) => {
-                let fits = condition.dtype() == DType::Bool && condition.shape() == a.shape() && a == b;
-                ensure!(fits, "cannot select between {a} and {b} by {condition}");
-                Ok((*a).clone())
-            }
-            (Op::Cast(dtype), [x]) => Type::new(*dtype, x.shape()),
-            (Op::Reshape(shape), [x]) => {
-                let ty = Type::new(x.dtype(), &shape[..])?;
-                ensure!(ty.count() == x.count(), "cannot reshape {x} to {shape:?}");
-                Ok(ty)
-            }
-            (Op::Permute(order), [x]) => {
-                let rank = x.shape().len();
-                let complete = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
-                ensure!(complete, "{order:?} is not an order of the axes of {x}");
-                Type::new(x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect::<Vec<_>>())
-            }
-            (Op::Broadcast(shape), [x]) => {
-                let fits =
-                    shape.len() == x.shape().len() && x.shape().iter().zip(shape).all(|(a, b)| a == b || *a == 1);
-                ensure!(fits, "cannot broadcast {x} to {shape:?}");
-                Type::new(x.dtype(), &shape[..])
-            }
-            (&Op::Slice { axis, start, len }, [x]) => {
-                let fits = x.shape().get(axis).is_some_and(|&size| start <= size && len <= size - start);
-                ensure!(fits, "cannot take {len} elements from {start} along axis {axis} of {x}");
-                resized(x, axis, len)
-            }
-            (Op::Reduce(op), [x]) => {
-                ensure!(x.dtype().is_float() && !x.shape().is_empty(), "{op:?} takes rows of floats, not {x}");
-                resized(x, x.shape().len() - 1, 1)
-            }
-            (Op::Gather, [table, indices]) => {
-                let fits = indices.dtype().is_integer() && indices.shape().len() == 1 && !table.shape().is_empty();
-                ensure!(fits, "cannot take rows of {table} at {indices}");
-                resized(table, 0, indices.count())
-            }
-            (Op::Matmul, [a, b]) => match (a.shape(), b.shape()) {
-                (&[m, k], &[n, depth]) if k == depth && a.dtype().is_float() && b.dtype().is_float() => {
-                    Type::new(a.dtype().promote(b.dtype()), [m, n])
-                }
-                _ => Err(Error::Invalid(format!("cannot multiply {a} by the transpose of {b}"))),
-            },
-            (Op::RmsNorm(_) | Op::Rope, [x, rest @ ..]) if rest.len() == if *self == Op::Rope { 2 } else { 1 } => {
-                let width = x.shape().last().copied();
-                let fits = operands.iter().all(|ty| ty.dtype().is_float() && ty.shape() == x.shape());
-                ensure!(fits && width.is_some(), "expected rows of floats of one shape, not {x} and {}", rest[0]);
-                ensure!(
-                    *self != Op::Rope || width.is_some_and(|width| width % 2 == 0),
-                    "RoPE needs even rows, not {x}"
-                );
-                Ok((*x).clone())
-            }
-            (Op::PagedAttention(_), [q, k, v, pool, tables, sequences, positions]) => {
-                let PoolShape { heads, dim, page_size, .. } = PoolShape::of(pool)?;
-                let tokens = positions.count();
-                let fits = matches!(*q.shape(), [t, h, d] if t == tokens && d == dim && h > 0 && h % heads == 0)
-                    && [k, v].iter().all(|ty| ty.shape() == [tokens, heads, dim])
-                    && [q, k, v].iter().all(|ty| ty.dtype().is_float());
-                ensure!(fits, "attention cannot take q {q}, k {k} and v {v} for {tokens} tokens and the pool {pool}");
-                let fits = matches!(*tables.shape(), [s, p] if s > 0 && p > 0 && p.saturating_mul(page_size) < 1 << 31)
-                    && [sequences, positions].iter().all(|ty| ty.shape() == [tokens])
-                    && [tables, sequences, positions].iter().all(|ty| ty.dtype() == DType::U32);
-                ensure!(fits, "attention cannot take tables {tables}, sequences {sequences} and positions {positions}");
-                Ok((*q).clone())
-            }
-            (Op::Pick, [scores, logits]) => match *scores.shape() {
-                [rows, 1..=0x7fff_ffff] if scores == logits && scores.dtype() == DType::F32 => {
-                    Type::new(DType::U32, [rows, 2])
-                }
-                _ => Err(Error::Invalid(format!("cannot pick from the rows of {scores} and {logits}"))),
-            },
-            _ => Err(Error::Invalid(format!("{self:?} does not take {} operands", operands.len()))),
-        }
-    }
-}
-
-fn resized(ty: &Type, axis: usize, size: usize) -> Result<Type> {
-    let mut shape = ty.shape().to_vec();
-    shape[axis] = size;
-    Type::new(ty.dtype(), shape)
 }

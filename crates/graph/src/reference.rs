@@ -1,9 +1,11 @@
 //! Evaluates a graph node by node in f64, as plainly as possible: the oracle for every back end.
 //!
 //! Results in f16 or bf16 are rounded to their type, since that rounding is part of what a graph means. Results in
-//! f32 are not.
+//! f32 are not. Integers are exact up to 2⁵³.
 
-use crate::{BinaryOp, DType, Graph, Op, PoolShape, ReduceOp, Result, Type, UnaryOp, View, ensure};
+use crate::{
+    BinaryOp, DType, Graph, Op, PoolShape, ReduceOp, Result, RowFunction, Scoring, Type, UnaryOp, View, ensure,
+};
 
 /// The outputs' elements, given the inputs'. State among the inputs is updated in place.
 pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>> {
@@ -20,8 +22,20 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
         let mut result = match node.op {
             Op::Input(..) => inputs[input_index(id)].clone(),
             Op::PagedAttention(scale) => {
-                attention(&x, &types, f32::from_bits(scale).into(), &mut inputs[input_index(node.operands[3])])?
+                paged_attention(&x, &types, f32::from_bits(scale).into(), &mut inputs[input_index(node.operands[3])])?
             }
+            _ if node.ty.count() == 0 => Vec::new(),
+            Op::Rows(function) => {
+                let width = node.ty.shape()[node.ty.shape().len() - 1];
+                let row = |start: usize| {
+                    row_function(function, &x.iter().map(|values| &values[start..start + width]).collect::<Vec<_>>())
+                };
+                (0..node.ty.count()).step_by(width).flat_map(row).collect()
+            }
+            Op::Scan(op) => scan(op, types[0], x[0]),
+            Op::Scatter(join) => scatter(join, &x, &types),
+            Op::ArgSort(keep) => x[0].chunks(types[0].shape()[1]).flat_map(|keys| smallest(keep, keys)).collect(),
+            Op::Attention(scoring) => attention(&scoring, &x, &types),
             _ => (0..node.ty.count()).map(|i| element(&node.op, &x, &types, node.ty.shape(), i)).collect(),
         };
         result.iter_mut().for_each(|value| *value = rounded(node.ty.dtype(), *value));
@@ -34,94 +48,214 @@ fn rounded(dtype: DType, value: f64) -> f64 {
     if dtype == DType::F32 { value } else { dtype.value(dtype.word(value)) }
 }
 
+/// An exact integer, wrapped into a type.
+fn wrapped(dtype: DType, exact: i128) -> f64 {
+    let spare = 128 - 8 * dtype.size() as u32;
+    if dtype.is_signed() { (exact << spare >> spare) as f64 } else { ((exact as u128) << spare >> spare) as f64 }
+}
+
 /// Element `i` of the result, whose shape is `shape`.
 fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) -> f64 {
-    let source = || View::dense(types[0].shape());
+    let (source, dtype) = (|| View::dense(types[0].shape()), types.first().map_or(DType::F64, |ty| ty.dtype()));
     let width = types.first().and_then(|ty| ty.shape().last()).copied().unwrap_or(1);
     let row = |operand: usize, row: usize| &x[operand][row * width..][..width];
+    // The coordinates of `i` before, along and after an axis, and the elements after it.
+    let around = |axis: usize| {
+        let inner: usize = shape[axis + 1..].iter().product();
+        (i / inner / shape[axis], i / inner % shape[axis], i % inner, inner)
+    };
     match op {
         Op::Const(dtype, word) => dtype.value(*word),
         Op::Iota(_) => i as f64,
         Op::Unary(op) => unary(*op, x[0][i]),
-        Op::Binary(op) => binary(*op, types[0].dtype(), x[0][i], x[1][i]),
+        Op::Binary(op) => binary(*op, dtype, x[0][i], x[1][i]),
         Op::Select => x[if x[0][i] != 0.0 { 1 } else { 2 }][i],
-        Op::Cast(to) if to.is_integer() && types[0].dtype().is_integer() => to.value(x[0][i] as i64 as u32),
+        Op::Cast(to) if to.is_integer() && dtype.is_integer() => wrapped(*to, x[0][i] as i128),
         Op::Cast(_) | Op::Reshape(_) => x[0][i],
+        Op::Bitcast(to) => to.value(dtype.word(x[0][i])),
         Op::Permute(order) => {
             let strides = order.iter().map(|&axis| source().strides[axis]).collect();
             x[0][View { offset: 0, strides }.position(shape, i)]
         }
         Op::Broadcast(_) => x[0][source().position(shape, i)],
-        Op::Slice { axis, start, .. } => x[0][source().position(shape, i) + start * source().strides[*axis]],
-        Op::Reduce(ReduceOp::Sum) => row(0, i).iter().sum(),
-        Op::Reduce(ReduceOp::Max) => max(row(0, i)),
-        Op::Gather => {
-            let len: usize = shape[1..].iter().product();
-            let index = x[1][i / len];
-            if (0.0..types[0].shape()[0] as f64).contains(&index) { x[0][index as usize * len + i % len] } else { 0.0 }
+        &Op::Slice { axis, start, step, .. } => {
+            let (outer, along, inner, len) = around(axis);
+            x[0][(outer * types[0].shape()[axis] + start + along * step) * len + inner]
         }
-        Op::Matmul => dot(row(0, i / shape[1]), row(1, i % shape[1])),
-        Op::RmsNorm(epsilon) => {
-            let mean = dot(row(0, i / width), row(0, i / width)) / width as f64;
-            x[0][i] / (mean + f64::from(f32::from_bits(*epsilon))).sqrt() * x[1][i]
+        &Op::Concat(axis) => {
+            let ((outer, mut along, inner, len), mut part) = (around(axis), 0);
+            while along >= types[part].shape()[axis] {
+                (along, part) = (along - types[part].shape()[axis], part + 1);
+            }
+            x[part][(outer * types[part].shape()[axis] + along) * len + inner]
         }
-        Op::Rope => x[0][i] * x[1][i] + row(0, i / width)[(i + width / 2) % width] * x[2][i],
+        Op::Reduce(op) => fold(*op, dtype, row(0, i)),
+        Op::ArgReduce(op) => position_of(fold(*op, dtype, row(0, i)), row(0, i)) as f64,
+        &Op::Gather(axis) => {
+            let ((outer, _, inner, len), size) = (around(axis), types[0].shape()[axis]);
+            if (0.0..size as f64).contains(&x[1][i]) {
+                x[0][(outer * size + x[1][i] as usize) * len + inner]
+            } else {
+                0.0
+            }
+        }
+        Op::Threshold => {
+            let mut pairs: Vec<_> = row(0, i).iter().zip(row(1, i)).collect();
+            pairs.sort_by(|a, b| b.0.total_cmp(a.0));
+            let mut total = 0.0;
+            let reached = pairs.into_iter().find(|(_, weight)| {
+                total += *weight;
+                total >= x[2][i]
+            });
+            if x[2][i] == 0.0 { u32::MAX.into() } else { reached.map_or(0.0, |(key, _)| *key) }
+        }
+        Op::Matmul(_) => {
+            let (batch, _, column, n) = around(shape.len() - 2);
+            dot(row(0, i / n), row(1, batch * n + column))
+        }
         Op::Pick => {
             let (scores, logits) = (row(0, i / 2), row(1, i / 2));
-            let best = max(scores);
-            let index = scores.iter().position(|&score| score == best || score.is_nan()).unwrap_or(0);
-            let top = max(logits);
-            let log_probability = logits[index] - top - logits.iter().map(|l| (l - top).exp()).sum::<f64>().ln();
-            if i.is_multiple_of(2) { index as f64 } else { (log_probability as f32).to_bits().into() }
+            let index = position_of(max(scores), scores);
+            if i.is_multiple_of(2) { index as f64 } else { (log_softmax(logits)[index] as f32).to_bits().into() }
         }
-        Op::Input(..) | Op::PagedAttention(_) => unreachable!("evaluated as a whole"),
+        _ => unreachable!("{op:?} is evaluated as a whole"),
     }
+}
+
+fn position_of(wanted: f64, values: &[f64]) -> usize {
+    values.iter().position(|&value| value == wanted || value.is_nan()).unwrap_or(0)
+}
+
+fn log_softmax(values: &[f64]) -> Vec<f64> {
+    let top = max(values);
+    let total: f64 = values.iter().map(|value| (value - top).exp()).sum();
+    values.iter().map(|value| value - top - total.ln()).collect()
+}
+
+/// A function of one row of each operand.
+fn row_function(function: RowFunction, x: &[&[f64]]) -> Vec<f64> {
+    let (columns, mean) =
+        (0..x[0].len(), |values: &mut dyn Iterator<Item = f64>| values.sum::<f64>() / x[0].len() as f64);
+    let normalised = |centre: f64, epsilon: u32| {
+        let root =
+            (mean(&mut x[0].iter().map(|value| (value - centre).powi(2))) + f64::from(f32::from_bits(epsilon))).sqrt();
+        columns.clone().map(move |i| (x[0][i] - centre) / root * x[1][i])
+    };
+    match function {
+        RowFunction::Softmax => log_softmax(x[0]).into_iter().map(f64::exp).collect(),
+        RowFunction::LogSoftmax => log_softmax(x[0]),
+        RowFunction::RmsNorm(epsilon) => normalised(0.0, epsilon).collect(),
+        RowFunction::LayerNorm(epsilon) => {
+            normalised(mean(&mut x[0].iter().copied()), epsilon).zip(x[2]).map(|(a, b)| a + b).collect()
+        }
+        RowFunction::Rope(run) => {
+            let partner = |i: usize| if (i / run).is_multiple_of(2) { i + run } else { i - run };
+            columns.clone().map(|i| x[0][i] * x[1][i] + x[0][partner(i)] * x[2][i]).collect()
+        }
+    }
+}
+
+fn scan(op: ReduceOp, ty: &Type, values: &[f64]) -> Vec<f64> {
+    let (mut out, n, inner) = (values.to_vec(), ty.shape()[1], ty.shape()[2]);
+    for i in (0..out.len()).filter(|i| i / inner % n > 0) {
+        out[i] = binary(op.join(), ty.dtype(), out[i - inner], out[i]);
+    }
+    out
+}
+
+fn scatter(join: Option<ReduceOp>, x: &[&[f64]], types: &[&Type]) -> Vec<f64> {
+    let (mut out, dtype, n, m, inner) =
+        (x[0].to_vec(), types[0].dtype(), types[0].shape()[1], types[1].shape()[1], types[0].shape()[2]);
+    for (i, (&index, &update)) in x[1].iter().zip(x[2]).enumerate().filter(|(_, (index, _))| **index < n as f64) {
+        let slot = &mut out[(i / inner / m * n + index as usize) * inner + i % inner];
+        *slot = join.map_or(update, |op| rounded(dtype, binary(op.join(), dtype, *slot, update)));
+    }
+    out
+}
+
+fn smallest(keep: usize, keys: &[f64]) -> impl Iterator<Item = f64> + use<> {
+    let mut order: Vec<usize> = (0..keys.len()).collect();
+    order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
+    order.into_iter().take(keep).map(|index| index as f64)
+}
+
+fn attention(scoring: &Scoring, x: &[&[f64]], types: &[&Type]) -> Vec<f64> {
+    let (&[_, heads, queries, dim], &[_, kv_heads, keys, value_dim]) = (types[0].shape(), types[2].shape()) else {
+        return Vec::new();
+    };
+    let float = |bits| f64::from(f32::from_bits(bits));
+    let mut out = vec![0.0; x[0].len() / dim * value_dim];
+    for (row, q) in x[0].chunks(dim).enumerate() {
+        let (first, seen) = (row / queries / (heads / kv_heads) * keys, scoring.visible(row % queries, queries, keys));
+        let score = |key: usize| {
+            let product = dot(q, &x[1][(first + key) * dim..][..dim]) * float(scoring.scale_bits);
+            let capped = scoring.soft_cap_bits.map(float).map_or(product, |cap| cap * (product / cap).tanh());
+            capped + x.get(3).map_or(0.0, |mask| mask[row * keys + key])
+        };
+        let scores: Vec<f64> = seen.clone().map(score).collect();
+        let sees_any = max(&scores) != f64::NEG_INFINITY;
+        for (key, weight) in seen.zip(log_softmax(&scores)).filter(|_| sees_any) {
+            (0..value_dim).for_each(|d| out[row * value_dim + d] += weight.exp() * x[2][(first + key) * value_dim + d]);
+        }
+    }
+    out
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+fn fold(op: ReduceOp, dtype: DType, values: &[f64]) -> f64 {
+    values.iter().fold(dtype.value(op.identity(dtype)), |a, &b| binary(op.join(), dtype, a, b))
+}
+
 fn max(values: &[f64]) -> f64 {
-    values.iter().fold(f64::NEG_INFINITY, |a, &b| binary(BinaryOp::Max, DType::F32, a, b))
+    fold(ReduceOp::Max, DType::F64, values)
 }
 
 fn unary(op: UnaryOp, x: f64) -> f64 {
     match op {
         UnaryOp::Neg => -x,
+        UnaryOp::Abs => x.abs(),
+        UnaryOp::Floor => x.floor(),
+        UnaryOp::Round => x.round_ties_even(),
         UnaryOp::Sqrt => x.sqrt(),
         UnaryOp::Exp => x.exp(),
         UnaryOp::Log => x.ln(),
         UnaryOp::Sin => x.sin(),
         UnaryOp::Cos => x.cos(),
+        UnaryOp::Tanh => x.tanh(),
+        UnaryOp::Erf => libm::erf(x),
     }
 }
 
 fn binary(op: BinaryOp, dtype: DType, a: f64, b: f64) -> f64 {
-    let (m, n) = (a as i128, b as i128);
-    let wrapped = |exact: i128| dtype.value(exact as u32);
+    let (m, n, wrapped) = (a as i128, b as i128, |exact| wrapped(dtype, exact));
+    let shift = n.rem_euclid(32 * dtype.words() as i128);
     match op {
         BinaryOp::Add if dtype.is_float() => a + b,
         BinaryOp::Sub if dtype.is_float() => a - b,
         BinaryOp::Mul if dtype.is_float() => a * b,
-        BinaryOp::Div => a / b,
+        BinaryOp::Div if dtype.is_float() => a / b,
         BinaryOp::Max | BinaryOp::Min if a.is_nan() || b.is_nan() => f64::NAN,
         BinaryOp::Max => a.max(b),
         BinaryOp::Min => a.min(b),
         BinaryOp::Add => wrapped(m + n),
         BinaryOp::Sub => wrapped(m - n),
-        BinaryOp::Mul => wrapped(m * n),
+        BinaryOp::Mul => wrapped(m.wrapping_mul(n)),
+        BinaryOp::MulHigh => wrapped((m * n) >> 32),
+        BinaryOp::Div => wrapped(m.checked_div(n).unwrap_or(-1)),
         BinaryOp::And => wrapped(m & n),
         BinaryOp::Or => wrapped(m | n),
         BinaryOp::Xor => wrapped(m ^ n),
-        BinaryOp::Shl => wrapped(m << (n % 32)),
-        BinaryOp::Shr => wrapped(m >> (n % 32)),
+        BinaryOp::Shl => wrapped(m << shift),
+        BinaryOp::Shr => wrapped(m >> shift),
         BinaryOp::Lt => f64::from(a < b),
         BinaryOp::Eq => f64::from(a == b),
     }
 }
 
-fn attention(x: &[&[f64]], types: &[&Type], scale: f64, pool: &mut [f64]) -> Result<Vec<f64>> {
+fn paged_attention(x: &[&[f64]], types: &[&Type], scale: f64, pool: &mut [f64]) -> Result<Vec<f64>> {
     let (q, k, v, tables, sequences, positions) = (x[0], x[1], x[2], x[4], x[5], x[6]);
     let layout = PoolShape::of(types[3])?;
     let (heads, dim, pages) = (types[0].shape()[1], layout.dim, types[4].shape()[1]);
@@ -146,11 +280,9 @@ fn attention(x: &[&[f64]], types: &[&Type], scale: f64, pool: &mut [f64]) -> Res
         let keys: Vec<usize> =
             (0..=positions[token] as usize).map(|p| key(token, head / (heads / layout.heads), p)).collect();
         let scores: Vec<f64> = keys.iter().map(|&key| scale * dot(&q[at..at + dim], &pool[key..key + dim])).collect();
-        let top = max(&scores);
-        let total: f64 = scores.iter().map(|score| (score - top).exp()).sum();
-        for (key, score) in keys.iter().zip(&scores) {
+        for (key, weight) in keys.iter().zip(log_softmax(&scores)) {
             for d in 0..dim {
-                out[at + d] += (score - top).exp() / total * pool[key + layout.value_offset() + d];
+                out[at + d] += weight.exp() * pool[key + layout.value_offset() + d];
             }
         }
     }

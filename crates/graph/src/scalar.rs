@@ -1,17 +1,28 @@
 //! Operations on words, and their one definition: the CPU, the simulator and constant folding all call it.
+//!
+//! Everything here is inlined, so that its loops compile with the caller's instruction set.
 
-use crate::{DType, math};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use crate::DType::{self, *};
+use crate::math;
 
 /// A function of one float.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum UnaryOp {
     Neg,
+    Abs,
+    Floor,
+    /// To the nearest integer, ties to even.
+    Round,
     Sqrt,
     Exp,
     Log,
     Sin,
     Cos,
+    Tanh,
+    Erf,
 }
 
 /// A function of two values of one type.
@@ -21,6 +32,9 @@ pub enum BinaryOp {
     Add,
     Sub,
     Mul,
+    /// The upper half of the product of two u32.
+    MulHigh,
+    /// Integers round toward zero; their quotient by zero is unspecified.
     Div,
     /// The larger value; NaN if either is.
     Max,
@@ -29,76 +43,70 @@ pub enum BinaryOp {
     And,
     Or,
     Xor,
-    /// Shifts by the low five bits of the second value.
+    /// Shifts by the second value modulo the computed type's bits.
     Shl,
-    /// Shifts by the low five bits of the second value.
+    /// The same; signed values keep their sign.
     Shr,
     Lt,
     Eq,
 }
 
-/// A way to fold many floats into one.
+/// A way to fold many numbers into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum ReduceOp {
     Sum,
+    Product,
     Max,
+    Min,
 }
 
 #[inline(always)]
-fn map(out: &mut [u32], a: &[u32], f: impl Fn(u32) -> u32) {
-    for (out, &a) in out.iter_mut().zip(a) {
+fn map<T: Pod, U: Pod>(out: &mut [u32], a: &[u32], f: impl Fn(T) -> U) {
+    for (out, &a) in cast_slice_mut(out).iter_mut().zip(cast_slice(a)) {
         *out = f(a);
     }
 }
 
 #[inline(always)]
-fn map_floats(out: &mut [u32], a: &[u32], f: impl Fn(f32) -> f32) {
-    for (out, &a) in out.iter_mut().zip(a) {
-        *out = f(f32::from_bits(a)).to_bits();
-    }
-}
-
-#[inline(always)]
-fn zip<T: bytemuck::Pod, U: bytemuck::Pod>(out: &mut [u32], a: &[u32], b: &[u32], f: impl Fn(T, T) -> U) {
-    for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-        *out = bytemuck::cast(f(bytemuck::cast(a), bytemuck::cast(b)));
+fn zip<T: Pod, U: Pod>(out: &mut [u32], a: &[u32], b: &[u32], f: impl Fn(T, T) -> U) {
+    for ((out, &a), &b) in cast_slice_mut(out).iter_mut().zip(cast_slice(a)).zip(cast_slice(b)) {
+        *out = f(a, b);
     }
 }
 
 impl UnaryOp {
-    /// Applies the function to each f32 word.
-    // The closures carry `inline(always)`, which makes them compile with the caller's instruction set.
+    /// Applies the function to each float of `dtype`.
+    // The closures are there to carry `inline(always)`.
     #[allow(clippy::redundant_closure)]
     #[inline(always)]
-    pub fn apply(self, out: &mut [u32], a: &[u32]) {
+    pub fn apply(self, dtype: DType, out: &mut [u32], a: &[u32]) {
+        macro_rules! floats {
+            ($single:expr, $double:expr) => {
+                if dtype == F64 {
+                    map::<f64, f64>(out, a, $double)
+                } else {
+                    map::<f32, f32>(
+                        out,
+                        a,
+                        #[inline(always)]
+                        |x| $single(x),
+                    )
+                }
+            };
+        }
         match self {
-            UnaryOp::Neg => map_floats(out, a, |x| -x),
-            UnaryOp::Sqrt => map_floats(out, a, f32::sqrt),
-            UnaryOp::Exp => map_floats(
-                out,
-                a,
-                #[inline(always)]
-                |x| math::exp(x),
-            ),
-            UnaryOp::Log => map_floats(
-                out,
-                a,
-                #[inline(always)]
-                |x| math::log(x),
-            ),
-            UnaryOp::Sin => map_floats(
-                out,
-                a,
-                #[inline(always)]
-                |x| math::sin(x),
-            ),
-            UnaryOp::Cos => map_floats(
-                out,
-                a,
-                #[inline(always)]
-                |x| math::cos(x),
-            ),
+            UnaryOp::Neg => floats!(std::ops::Neg::neg, |x| -x),
+            UnaryOp::Abs => floats!(f32::abs, f64::abs),
+            UnaryOp::Floor => floats!(f32::floor, f64::floor),
+            UnaryOp::Round => floats!(f32::round_ties_even, f64::round_ties_even),
+            UnaryOp::Sqrt => floats!(f32::sqrt, f64::sqrt),
+            UnaryOp::Exp => floats!(math::exp, libm::exp),
+            UnaryOp::Log => floats!(math::log, libm::log),
+            UnaryOp::Sin => floats!(math::sin, libm::sin),
+            UnaryOp::Cos => floats!(math::cos, libm::cos),
+            UnaryOp::Tanh => floats!(math::tanh, libm::tanh),
+            UnaryOp::Erf => floats!(math::erf, libm::erf),
         }
     }
 }
@@ -108,84 +116,127 @@ impl BinaryOp {
     pub fn result(self, dtype: DType) -> Option<DType> {
         use BinaryOp::*;
         match self {
-            Add | Sub | Mul | Max | Min => (dtype != DType::Bool).then_some(dtype),
-            Div => (dtype.is_float() || dtype == DType::U32).then_some(dtype),
+            Add | Sub | Mul | Div | Max | Min => (dtype != Bool).then_some(dtype),
+            MulHigh => (dtype == U32).then_some(dtype),
             And | Or | Xor => (!dtype.is_float()).then_some(dtype),
-            Shl | Shr => (dtype == DType::U32).then_some(dtype),
-            Lt | Eq => (dtype != DType::Bool).then_some(DType::Bool),
+            Shl | Shr => dtype.is_integer().then_some(dtype),
+            Lt | Eq => (dtype != Bool).then_some(Bool),
         }
     }
 
-    /// Applies the function to each pair of words of `dtype`, for which [`BinaryOp::result`] is defined.
+    /// Applies the function to each pair of values of `dtype`, for which [`BinaryOp::result`] is defined. The results
+    /// are in the computed type.
     #[inline(always)]
     pub fn apply(self, dtype: DType, out: &mut [u32], a: &[u32], b: &[u32]) {
         use BinaryOp::*;
-        use DType::{F32, I32};
-        match (self, dtype.computed()) {
-            (Add, F32) => zip(out, a, b, |a: f32, b| a + b),
-            (Sub, F32) => zip(out, a, b, |a: f32, b| a - b),
-            (Mul, F32) => zip(out, a, b, |a: f32, b| a * b),
-            (Div, F32) => zip(out, a, b, |a: f32, b| a / b),
-            (Max, F32) => zip(out, a, b, |a: f32, b| if a > b || a.is_nan() { a } else { b }),
-            (Min, F32) => zip(out, a, b, |a: f32, b| if a < b || a.is_nan() { a } else { b }),
-            (Lt, F32) => zip(out, a, b, |a: f32, b| u32::from(a < b)),
-            (Eq, F32) => zip(out, a, b, |a: f32, b| u32::from(a == b)),
-            (Max, I32) => zip(out, a, b, i32::max),
-            (Min, I32) => zip(out, a, b, i32::min),
-            (Lt, I32) => zip(out, a, b, |a: i32, b| u32::from(a < b)),
-            (Add, _) => zip(out, a, b, u32::wrapping_add),
-            (Sub, _) => zip(out, a, b, u32::wrapping_sub),
-            (Mul, _) => zip(out, a, b, u32::wrapping_mul),
-            (Div, _) => zip(out, a, b, |a: u32, b| a.checked_div(b).unwrap_or(u32::MAX)),
-            (Max, _) => zip(out, a, b, u32::max),
-            (Min, _) => zip(out, a, b, u32::min),
-            (And, _) => zip(out, a, b, |a: u32, b| a & b),
-            (Or, _) => zip(out, a, b, |a: u32, b| a | b),
-            (Xor, _) => zip(out, a, b, |a: u32, b| a ^ b),
-            (Shl, _) => zip(out, a, b, u32::wrapping_shl),
-            (Shr, _) => zip(out, a, b, u32::wrapping_shr),
-            (Lt, _) => zip(out, a, b, |a: u32, b| u32::from(a < b)),
-            (Eq, _) => zip(out, a, b, |a: u32, b| u32::from(a == b)),
+        macro_rules! float {
+            ($t:ty) => {
+                match self {
+                    Add => zip(out, a, b, |a: $t, b| a + b),
+                    Sub => zip(out, a, b, |a: $t, b| a - b),
+                    Mul => zip(out, a, b, |a: $t, b| a * b),
+                    Div => zip(out, a, b, |a: $t, b| a / b),
+                    Max => zip(out, a, b, |a: $t, b| if a > b || a.is_nan() { a } else { b }),
+                    Min => zip(out, a, b, |a: $t, b| if a < b || a.is_nan() { a } else { b }),
+                    Lt => zip(out, a, b, |a: $t, b| u32::from(a < b)),
+                    Eq => zip(out, a, b, |a: $t, b| u32::from(a == b)),
+                    MulHigh | And | Or | Xor | Shl | Shr => unreachable!("{self:?} is not defined on floats"),
+                }
+            };
+        }
+        macro_rules! integer {
+            ($t:ty) => {
+                match self {
+                    Add => zip(out, a, b, <$t>::wrapping_add),
+                    Sub => zip(out, a, b, <$t>::wrapping_sub),
+                    Mul => zip(out, a, b, <$t>::wrapping_mul),
+                    MulHigh => zip(out, a, b, |a: u32, b| ((u64::from(a) * u64::from(b)) >> 32) as u32),
+                    Div => zip(out, a, b, |a: $t, b| if b == 0 { !0 } else { a.wrapping_div(b) }),
+                    Max => zip(out, a, b, <$t>::max),
+                    Min => zip(out, a, b, <$t>::min),
+                    And => zip(out, a, b, |a: $t, b| a & b),
+                    Or => zip(out, a, b, |a: $t, b| a | b),
+                    Xor => zip(out, a, b, |a: $t, b| a ^ b),
+                    Shl => zip(out, a, b, |a: $t, b| a.wrapping_shl(b as _)),
+                    Shr => zip(out, a, b, |a: $t, b| a.wrapping_shr(b as _)),
+                    Lt => zip(out, a, b, |a: $t, b| u32::from(a < b)),
+                    Eq => zip(out, a, b, |a: $t, b| u32::from(a == b)),
+                }
+            };
+        }
+        match dtype.computed() {
+            F32 => float!(f32),
+            F64 => float!(f64),
+            I32 => integer!(i32),
+            I64 => integer!(i64),
+            U64 => integer!(u64),
+            _ => integer!(u32),
         }
     }
 }
 
 impl ReduceOp {
-    /// The result for no values.
-    pub fn identity(self) -> f32 {
-        match self {
+    /// The result for no values, as a word of `dtype`.
+    pub fn identity(self, dtype: DType) -> u64 {
+        dtype.word(match self {
             ReduceOp::Sum => 0.0,
-            ReduceOp::Max => f32::NEG_INFINITY,
-        }
+            ReduceOp::Product => 1.0,
+            ReduceOp::Max => f64::NEG_INFINITY,
+            ReduceOp::Min => f64::INFINITY,
+        })
     }
 
     /// The operation that joins two partial results.
     pub fn join(self) -> BinaryOp {
         match self {
             ReduceOp::Sum => BinaryOp::Add,
+            ReduceOp::Product => BinaryOp::Mul,
             ReduceOp::Max => BinaryOp::Max,
+            ReduceOp::Min => BinaryOp::Min,
         }
     }
 }
 
-/// Converts words between types. Floats round to nearest, and truncate and saturate to integers, NaN giving 0.
+/// Converts values between types, as Rust's `as` does: integers wrap, and floats truncate and saturate to integers, NaN
+/// giving 0. The half types are rounded from f32, and bool is whether a value is not zero.
 #[inline(always)]
 pub fn cast(from: DType, to: DType, out: &mut [u32], a: &[u32]) {
-    use DType::*;
-    match (from.computed(), to.computed()) {
-        (F32, Bool) => map(out, a, |a| u32::from(f32::from_bits(a) != 0.0)),
-        (F32, I32) => map(out, a, |a| f32::from_bits(a) as i32 as u32),
-        (F32, U32) => map(out, a, |a| f32::from_bits(a) as u32),
-        (I32 | Bool, F32) => map(out, a, |a| (a as i32 as f32).to_bits()),
-        (U32, F32) => map(out, a, |a| (a as f32).to_bits()),
-        (_, Bool) => map(out, a, |a| u32::from(a != 0)),
-        _ => map(out, a, |a| a),
+    macro_rules! from {
+        ($t:ty) => {
+            match to {
+                Bool => map(out, a, |x: $t| u32::from(x != 0 as $t)),
+                U8 => map(out, a, |x: $t| x as u8 as u32),
+                I8 => map(out, a, |x: $t| x as i8 as i32),
+                U16 => map(out, a, |x: $t| x as u16 as u32),
+                I16 => map(out, a, |x: $t| x as i16 as i32),
+                U32 => map(out, a, |x: $t| x as u32),
+                I32 => map(out, a, |x: $t| x as i32),
+                U64 => map(out, a, |x: $t| x as u64),
+                I64 => map(out, a, |x: $t| x as i64),
+                F16 | BF16 | F32 => map(out, a, |x: $t| x as f32),
+                F64 => map(out, a, |x: $t| x as f64),
+            }
+        };
     }
-    let floats: &mut [f32] = bytemuck::cast_slice_mut(out);
+    match from.computed() {
+        F32 => from!(f32),
+        F64 => from!(f64),
+        I32 => from!(i32),
+        I64 => from!(i64),
+        U64 => from!(u64),
+        _ => from!(u32),
+    }
     match to {
-        F16 => floats.iter_mut().for_each(|x| *x = half::f16::from_f32(*x).to_f32()),
+        F16 => {
+            use half::slice::HalfFloatSliceExt;
+            let mut halves = [half::f16::ZERO; 64];
+            for floats in cast_slice_mut::<u32, f32>(out).chunks_mut(halves.len()) {
+                halves[..floats.len()].convert_from_f32_slice(floats);
+                halves[..floats.len()].convert_to_f32_slice(floats);
+            }
+        }
         BF16 => {
-            for x in floats {
+            for x in cast_slice_mut::<u32, f32>(out) {
                 *x = math::round_to_bf16(*x);
             }
         }

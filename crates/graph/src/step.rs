@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{DType, Expr, PoolShape};
+use crate::{DType, Expr, PoolShape, ReduceOp, Scoring, Tiling, View};
 
 /// Stores an expression, densely.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -11,33 +11,103 @@ pub struct Map {
     pub per_row: bool,
 }
 
+/// One of the pieces that together fill an output.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    /// Its values, elementwise or row-wise.
+    pub expr: Expr,
+    /// Where they go. Neighbouring columns are neighbours there too.
+    pub target: View,
+}
+
+/// See [`crate::Op::Scan`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Scan {
+    pub op: ReduceOp,
+    /// Elementwise, over `[outer, n, inner]`, or over `[outer, n]` if `inner` is 1. The output has its type.
+    pub expr: Expr,
+}
+
+/// See [`crate::Op::Scatter`]. The expressions are elementwise, over three axes, or over two if `inner` is 1.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Scatter {
+    pub join: Option<ReduceOp>,
+    pub base: Expr,
+    pub indices: Expr,
+    pub updates: Expr,
+}
+
+/// See [`crate::Op::ArgSort`]. The keys are elementwise.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Sort {
+    pub keys: Expr,
+    pub keep: usize,
+}
+
+/// See [`crate::Op::Threshold`]. The expressions are elementwise.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Threshold {
+    pub keys: Expr,
+    pub weights: Expr,
+    pub targets: Expr,
+}
+
 /// Multiplies one matrix by several others. Branch `i` writes the step's output `i`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {
-    /// The left operand, `[m, k]`. It is a plain load unless `m` is at most [`Matmul::MAX_FUSED_ROWS`].
+    /// The left operand, `[batch..., m, k]`. It is a plain load unless it has at most [`Matmul::MAX_FUSED_ROWS`] rows.
     pub a: Expr,
     /// What becomes of it.
     pub branches: Vec<Branch>,
+    /// What the caller requires.
+    pub tiling: Tiling,
 }
 
 impl Matmul {
     /// The most rows for which computing the left operand again in every task beats storing it.
     pub const MAX_FUSED_ROWS: usize = 4;
+
+    /// The rows of each of the left operand's matrices.
+    pub fn m(&self) -> usize {
+        self.a.dims[self.a.dims.len() - 2]
+    }
+
+    /// The number of those matrices.
+    pub fn batch(&self) -> usize {
+        self.a.rows() / self.m()
+    }
 }
 
 /// One output of a [`Matmul`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Branch {
-    /// Right operands: plain loads of `[n, k]`.
+    /// Right operands: plain loads of `[batch..., n, k]`.
     pub matrices: Vec<Expr>,
-    /// An elementwise function, over `[m, n]`, of the products with them.
+    /// An elementwise function, over `[batch..., m, n]`, of the products with them.
     pub epilogue: Expr,
+}
+
+/// See [`crate::Op::Attention`]. The output has q's type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Attention {
+    /// A plain load, as `k` and `v` are.
+    pub q: Expr,
+    pub k: Expr,
+    pub v: Expr,
+    /// Elementwise.
+    pub mask: Option<Expr>,
+    pub scoring: Scoring,
 }
 
 /// See [`crate::Op::PagedAttention`]. Indices name the step's inputs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
-pub struct Attention {
+pub struct PagedAttention {
     pub q: Expr,
     /// New keys, in the pool's type.
     pub k: Expr,
@@ -68,7 +138,13 @@ pub struct Pick {
 pub enum Work {
     Map(Map),
     Matmul(Matmul),
+    Assemble(Vec<Part>),
+    Scan(Scan),
+    Scatter(Scatter),
+    Sort(Sort),
+    Threshold(Threshold),
     Attention(Box<Attention>),
+    PagedAttention(Box<PagedAttention>),
     Pick(Pick),
 }
 
@@ -76,11 +152,17 @@ impl Work {
     pub(crate) fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         match self {
             Work::Map(map) => vec![&mut map.expr],
-            Work::Matmul(Matmul { a, branches }) => {
+            Work::Matmul(Matmul { a, branches, .. }) => {
                 let rest = branches.iter_mut().flat_map(|b| b.matrices.iter_mut().chain([&mut b.epilogue]));
                 std::iter::once(a).chain(rest).collect()
             }
-            Work::Attention(attention) => vec![&mut attention.q, &mut attention.k, &mut attention.v],
+            Work::Assemble(parts) => parts.iter_mut().map(|part| &mut part.expr).collect(),
+            Work::Scan(scan) => vec![&mut scan.expr],
+            Work::Scatter(scatter) => vec![&mut scatter.base, &mut scatter.indices, &mut scatter.updates],
+            Work::Sort(sort) => vec![&mut sort.keys],
+            Work::Threshold(search) => vec![&mut search.keys, &mut search.weights, &mut search.targets],
+            Work::Attention(a) => [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).collect(),
+            Work::PagedAttention(attention) => vec![&mut attention.q, &mut attention.k, &mut attention.v],
             Work::Pick(pick) => vec![&mut pick.scores, &mut pick.logits],
         }
     }
@@ -88,7 +170,7 @@ impl Work {
     /// Visits every reference to an input.
     pub(crate) fn for_each_input(&mut self, mut visit: impl FnMut(&mut usize)) {
         self.exprs_mut().into_iter().flat_map(Expr::inputs_mut).for_each(&mut visit);
-        if let Work::Attention(a) = self {
+        if let Work::PagedAttention(a) = self {
             [&mut a.pool, &mut a.tables, &mut a.sequences, &mut a.positions].into_iter().for_each(visit);
         }
     }
@@ -113,13 +195,19 @@ impl fmt::Display for Work {
             Work::Map(Map { expr, .. }) => {
                 write!(f, "{} {:?}", if expr.reduces() { "reduce" } else { "map" }, expr.dims)?
             }
-            Work::Matmul(Matmul { a, branches }) => {
+            Work::Matmul(Matmul { a, branches, .. }) => {
                 write!(f, "matmul {:?}{} by", a.dims, fused(a, "+prologue"))?;
                 for Branch { matrices, epilogue } in branches {
                     write!(f, " {}x{}{}", matrices.len(), epilogue.width(), fused(epilogue, "+epilogue"))?;
                 }
             }
-            Work::Attention(attention) => {
+            Work::Assemble(parts) => write!(f, "assemble {} parts", parts.len())?,
+            Work::Scan(scan) => write!(f, "scan {:?}", scan.expr.dims)?,
+            Work::Scatter(scatter) => write!(f, "scatter {:?} into {:?}", scatter.updates.dims, scatter.base.dims)?,
+            Work::Sort(sort) => write!(f, "sort {:?} keeping {}", sort.keys.dims, sort.keep)?,
+            Work::Threshold(threshold) => write!(f, "threshold {:?}", threshold.keys.dims)?,
+            Work::Attention(attention) => write!(f, "attention {:?} to {:?}", attention.q.dims, attention.k.dims)?,
+            Work::PagedAttention(attention) => {
                 write!(f, "attention {:?}{}", attention.q.dims, fused(&attention.q, "+prologue"))?
             }
             Work::Pick(pick) => write!(f, "pick {:?}{}", pick.scores.dims, fused(&pick.scores, "+prologue"))?,

@@ -42,6 +42,10 @@ pub enum Memory {
 pub enum Unary {
     /// The square root, correctly rounded.
     Sqrt,
+    /// The largest integer that is not above it.
+    Floor,
+    /// The nearest integer, ties to even.
+    Round,
     /// Two to the power, to two units in the last place; results that would be denormal may be zero.
     Exp2,
     /// Between f32 and an integer type, as [`tilewright_graph::cast`] does it.

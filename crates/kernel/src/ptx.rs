@@ -50,7 +50,7 @@ fn suffix(dtype: DType) -> &'static str {
         DType::Bool => "pred",
         DType::I32 => "s32",
         DType::U32 => "u32",
-        DType::F16 | DType::BF16 | DType::F32 => "f32",
+        _ => "f32",
     }
 }
 
@@ -151,6 +151,8 @@ impl Emitter<'_> {
             Operation::Get(variable) => format!("mov.{bits} {d}, {file}v{variable}"),
             Operation::Unary(op, a) => match op {
                 Unary::Sqrt => format!("sqrt.rn.f32 {d}, {}", n(a)),
+                Unary::Floor => format!("cvt.rmi.f32.f32 {d}, {}", n(a)),
+                Unary::Round => format!("cvt.rni.f32.f32 {d}, {}", n(a)),
                 Unary::Exp2 => format!("ex2.approx.ftz.f32 {d}, {}", n(a)),
                 Unary::Convert if dtype == DType::F32 => {
                     format!("cvt.rn.f32.{} {d}, {}", suffix(self.kernel.types[a.0]), n(a))
@@ -184,7 +186,10 @@ impl Emitter<'_> {
             (Mul, false) => plain(format!("mul.lo.{ty}")),
             (Add | Sub | Div | Max | Min, false) => plain(format!("{name}.{ty}")),
             (And | Or | Xor, _) => plain(format!("{name}.{}", file(dtype).1)),
-            (Shl | Shr, _) => format!("and.b32 %t, {b}, 31;\n{name}.b32 {d}, {a}, %t"),
+            (MulHigh, _) => plain("mul.hi.u32".into()),
+            (Shl | Shr, _) => {
+                format!("and.b32 %t, {b}, 31;\n{name}.{} {d}, {a}, %t", if op == Shl { "b32" } else { ty })
+            }
             (Lt | Eq, _) => plain(format!("setp.{name}.{ty}")),
         }
     }

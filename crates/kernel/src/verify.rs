@@ -43,12 +43,12 @@ impl Kernel {
         };
         match statement {
             Statement::Let(result, operation) => match (ty(result), operation) {
-                (to, Operation::Const(_)) => to == to.computed(),
+                (to, Operation::Const(_)) => to == to.computed() && to.words() == 1,
                 (to, Operation::Argument(index)) => to.size() == 4 && *index < self.arguments,
                 (to, Operation::Thread | Operation::Block) => to == U32,
                 (to, Operation::Get(variable)) => self.variables.get(*variable) == Some(&to),
                 (to, Operation::Unary(op, a)) => match op {
-                    Unary::Sqrt | Unary::Exp2 => (ty(a), to) == (F32, F32),
+                    Unary::Sqrt | Unary::Floor | Unary::Round | Unary::Exp2 => (ty(a), to) == (F32, F32),
                     Unary::Convert => ty(a) == F32 && to.is_integer() || ty(a).is_integer() && to == F32,
                     Unary::Bitcast => ty(a).size() == 4 && to.size() == 4,
                     Unary::FromHalf => (ty(a), to) == (U32, F32),

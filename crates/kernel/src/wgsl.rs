@@ -13,6 +13,10 @@ use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
 const HELPERS: &str = "\
 fn float(bits: u32) -> f32 { return bitcast<f32>(bits); }
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn mul_high(a: u32, b: u32) -> u32 {
+    let middle = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+    return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (((a & 0xffffu) * (b >> 16u) + (middle & 0xffffu)) >> 16u);
+}
 ";
 
 /// The WGSL of a kernel, with the entry point `main`.
@@ -135,7 +139,7 @@ impl Emitter<'_> {
                 DType::Bool => (word != 0).to_string(),
                 DType::U32 => format!("{word}u"),
                 DType::I32 => format!("i32({})", word as i32),
-                DType::F16 | DType::BF16 | DType::F32 => format!("float({word:#x}u)"),
+                _ => format!("float({word:#x}u)"),
             },
             Operation::Argument(index) => {
                 format!("bitcast<{dtype}>(arguments[{}][{}])", (index + 1) / 4, (index + 1) % 4)
@@ -145,6 +149,8 @@ impl Emitter<'_> {
             Operation::Get(variable) => format!("var{variable}"),
             Operation::Unary(op, a) => match op {
                 Unary::Sqrt => format!("sqrt({a})"),
+                Unary::Floor => format!("floor({a})"),
+                Unary::Round => format!("round({a})"),
                 Unary::Exp2 => format!("exp2({a})"),
                 Unary::Convert if dtype == DType::F32 => format!("f32({a})"),
                 Unary::Convert => format!("select({dtype}({a}), {dtype}(0), is_nan({a}))"),
@@ -170,8 +176,9 @@ fn binary(op: BinaryOp, dtype: DType, a: Value, b: Value) -> String {
                 plain
             };
         }
-        BinaryOp::Shl => return format!("{a} << ({b} & 31u)"),
-        BinaryOp::Shr => return format!("{a} >> ({b} & 31u)"),
+        BinaryOp::Shl => return format!("{a} << (u32({b}) & 31u)"),
+        BinaryOp::Shr => return format!("{a} >> (u32({b}) & 31u)"),
+        BinaryOp::MulHigh => return format!("mul_high({a}, {b})"),
         BinaryOp::Add => "+",
         BinaryOp::Sub => "-",
         BinaryOp::Mul => "*",

@@ -72,7 +72,7 @@ impl Device {
         }
         let Trace { graph, inputs } = Trace::new(&[], &pending.iter().collect::<Vec<_>>())?;
         let inputs: Vec<_> = inputs.iter().map(|input| self.buffer(input)).collect::<Result<_>>()?;
-        for (tensor, buffer) in pending.iter().zip(self.executable(graph, fusion)?.run(&inputs)?) {
+        for (tensor, buffer) in pending.iter().zip(self.executable(graph, fusion)?.run(&inputs, &[])?) {
             let source =
                 std::mem::replace(&mut *tensor.node()?.source.lock(), Source::Placed(vec![(self.clone(), buffer)]));
             drop(source);
@@ -157,7 +157,7 @@ impl Tensor {
         let mut words = vec![0; self.count()];
         dtype
             .decode(&bytemuck::cast_slice(&bytemuck::pod_collect_to_vec::<u8, u32>(&bytes))[..bytes.len()], &mut words);
-        Ok(words.into_iter().map(|word| dtype.value(word)).collect())
+        Ok(words.into_iter().map(|word| dtype.value(word.into())).collect())
     }
 }
 

@@ -19,13 +19,13 @@ mod tensor;
 
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
-pub use tilewright_graph::{DType, Error, Fusion, Plan, Result, ensure};
+pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, Result, Tiling, ensure};
 pub use tilewright_kernel::Capabilities;
 
 pub use self::device::{Device, DeviceName};
 pub use self::element::Element;
 pub use self::eval::{plan, reference};
 pub use self::files::load_safetensors;
-pub use self::ops::{Draw, MAX_POSITION, Pages, Rotation, random_key};
+pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};
 pub use self::program::Program;
 pub use self::tensor::Tensor;

@@ -56,8 +56,9 @@ pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Box<dyn Ker
             let is_weight = |input: usize| plan.values[step.inputs[input]].role == Role::Weight;
             Box::new(matmul::MatmulKernel::new(work, is_weight, isa, threads))
         }
-        Work::Attention(work) => Box::new(attention::AttentionKernel::new(work, isa, threads)),
+        Work::PagedAttention(work) => Box::new(attention::AttentionKernel::new(work, isa, threads)),
         Work::Pick(work) => Box::new(pick::PickKernel::new(work, isa)),
+        _ => todo!(),
     }
 }
 

@@ -128,7 +128,7 @@ impl Program {
         let (term, dtype_of) = (&self.expr.terms[id], |id: TermId| self.expr.terms[id].dtype);
         let step = term.op.view().map_or(0, |view| view.column_stride());
         match term.op {
-            TermOp::Const(word) => out.fill(word),
+            TermOp::Const(word) => out.fill(word as u32),
             TermOp::Index(_) => out.iter_mut().enumerate().for_each(|(i, out)| *out = (start + i * step) as u32),
             TermOp::Load { input, .. } => load(inputs[input], term.dtype, start, step, out),
             TermOp::Gather { input, index, rows, stride, .. } => {
@@ -142,7 +142,7 @@ impl Program {
                     }
                 }
             }
-            TermOp::Unary(op, _) => op.apply(out, a),
+            TermOp::Unary(op, _) => op.apply(term.dtype, out, a),
             TermOp::Binary(op, left, _) => op.apply(dtype_of(left), out, a, b),
             TermOp::Select(..) => {
                 for (((out, &condition), &then), &otherwise) in out.iter_mut().zip(a).zip(b).zip(c) {
@@ -151,7 +151,8 @@ impl Program {
             }
             TermOp::Cast(from) => cast(dtype_of(from), term.dtype, out, a),
             TermOp::RowReduce(op, _) => out[0] = rows::reduce(op, cast_slice(a)).to_bits(),
-            TermOp::RowSwap(_) => {
+            TermOp::Bitcast(_) => out.copy_from_slice(a),
+            TermOp::RowSwap(..) => {
                 let half = a.len() / 2;
                 out[..half].copy_from_slice(&a[half..]);
                 out[half..].copy_from_slice(&a[..half]);

@@ -42,6 +42,7 @@ pub fn reduce(op: ReduceOp, values: &[f32]) -> f32 {
     match op {
         ReduceOp::Sum => sum(values),
         ReduceOp::Max => max(values),
+        _ => todo!(),
     }
 }
 

@@ -10,7 +10,7 @@ const MAX_UNROLLED: usize = 8;
 
 /// The most columns, up to `limit`, that a thread can take at once from every row of the expression.
 pub fn vector_width(expr: &Expr, limit: usize) -> u32 {
-    let swaps = expr.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(_)));
+    let swaps = expr.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(..)));
     (1 << (expr.width() >> u32::from(swaps)).trailing_zeros()).min(limit) as u32
 }
 
@@ -60,7 +60,7 @@ impl<'f, 'k> Loader<'f, 'k> {
     pub fn new(frame: &'f Frame<'k>, expr: &'f Expr) -> Self {
         let terms = expr.terms.iter().map(|term| {
             let (array, scalars) = match term.op {
-                TermOp::Const(word) => (None, vec![frame.constant(term.dtype, word)]),
+                TermOp::Const(word) => (None, vec![frame.constant(term.dtype, word as u32)]),
                 TermOp::Load { input, .. } => (Some(frame.input(input)), vec![]),
                 TermOp::Gather { input, rows, stride, .. } => {
                     (Some(frame.input(input)), vec![frame.size(rows), frame.size(stride)])
@@ -142,13 +142,18 @@ impl<'k> Row<'_, 'k> {
         let k = self.loader.frame.k;
         for (id, term) in self.loader.expr.terms.iter().enumerate() {
             let TermOp::RowReduce(op, argument) = term.op else { continue };
-            let partial = k.variable(k.float(op.identity()));
+            let partial = k.variable(k.constant(term.dtype, op.identity(term.dtype) as u32));
             self.loader.sweep(team, |column, live| {
                 let mut values = self.term_at(argument, column, team.vector);
                 while values.len() > 1 {
                     values = values.chunks(2).map(|pair| pair[0].binary(op.join(), pair[1])).collect();
                 }
-                partial.set(partial.get().binary(op.join(), live.select(values[0], op.identity())));
+                partial.set(
+                    partial.get().binary(
+                        op.join(),
+                        live.select(values[0], k.constant(term.dtype, op.identity(term.dtype) as u32)),
+                    ),
+                );
             });
             self.known[id] = Some(k.all_reduce(team.size, [partial.get()], |a, b| [a[0].binary(op.join(), b[0])])[0]);
         }
@@ -189,7 +194,7 @@ impl<'k> Row<'_, 'k> {
             return values.clone();
         }
         let (term, declared, count) = (&self.loader.expr.terms[id], &self.loader.terms[id], columns.count);
-        let swaps = matches!(term.op, TermOp::RowSwap(_));
+        let swaps = matches!(term.op, TermOp::RowSwap(..));
         let arguments: Vec<_> = match term.op {
             TermOp::RowReduce(..) => vec![],
             _ => term.op.arguments().map(|argument| self.term(argument, swapped != swaps, columns)).collect(),
@@ -222,8 +227,9 @@ impl<'k> Row<'_, 'k> {
             TermOp::Binary(op, ..) => each(&|i| arguments[0][i].binary(op, arguments[1][i])),
             TermOp::Select(..) => each(&|i| arguments[0][i].select(arguments[1][i], arguments[2][i])),
             TermOp::Cast(_) => each(&|i| arguments[0][i].cast(term.dtype)),
+            TermOp::Bitcast(_) => each(&|i| arguments[0][i].bitcast(term.dtype)),
             TermOp::RowReduce(..) => each(&|_| self.known[id].expect("reductions come first")),
-            TermOp::RowSwap(_) => arguments[0].clone(),
+            TermOp::RowSwap(..) => arguments[0].clone(),
         };
         columns.computed[usize::from(swapped)][id].insert(values).clone()
     }

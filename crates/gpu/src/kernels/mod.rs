@@ -1,67 +1,22 @@
-//! The kernels, and the frame in which each is built.
+//! The kernels, by the kind of step that they serve.
 
 mod attention;
+mod frame;
 mod loader;
 mod map;
 mod matmul;
+mod paged;
 mod pick;
 mod softmax;
 
-use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+use tilewright_graph::{Result, Work};
 
-use tilewright_graph::{DType, Result, Work, ensure};
-use tilewright_kernel::{Array, Builder, Capabilities, Kernel, Usage, Val};
-
-/// The largest size or position. Indices are u32, and kernels look a little past the end before they clamp.
-pub const MAX_SIZE: usize = (1 << 32) - (1 << 24);
+use self::frame::{Frame, Sizes};
+pub use self::frame::{Input, MAX_SIZE, Recipe, Site, Slot};
 
 /// Every kernel's name, so that tests can show that they reach them all.
-pub const KERNEL_NAMES: [&str; 9] = [
-    "map",
-    "reduce",
-    "matmul_streaming",
-    "matmul_fma",
-    "attention_store",
-    "attention",
-    "attention_join",
-    "pick_candidates",
-    "pick_winner",
-];
-
-/// What a kernel may know of one of its step's inputs.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Input {
-    pub dtype: DType,
-    pub is_weight: bool,
-    /// No earlier step writes it.
-    pub settled: bool,
-}
-
-/// All that decides a step's kernels.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Site<'a> {
-    pub work: &'a Work,
-    pub inputs: Vec<Input>,
-    pub capabilities: Capabilities,
-}
-
-/// What one of a kernel's buffers is bound to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Slot {
-    Input(usize),
-    Output(usize),
-    Scratch,
-}
-
-/// One launch of a step, apart from its memory.
-#[derive(Clone)]
-pub struct Recipe {
-    pub kernel: Arc<Kernel>,
-    pub blocks: u32,
-    pub slots: Vec<Slot>,
-    pub arguments: Vec<u32>,
-    pub scratch_bytes: usize,
+pub fn kernel_names() -> Vec<&'static str> {
+    [&["map", "reduce", "pick_candidates", "pick_winner"], matmul::NAMES, attention::NAMES, paged::NAMES].concat()
 }
 
 /// The launches that do a step's work.
@@ -69,118 +24,9 @@ pub fn build(site: &Site) -> Result<Vec<Recipe>> {
     match site.work {
         Work::Map(map) => Ok(vec![map::build(site, map)?]),
         Work::Matmul(matmul) => matmul::build(site, matmul),
-        Work::Attention(attention) => attention::build(site, attention),
+        Work::PagedAttention(attention) => paged::build(site, attention),
         Work::Pick(pick) => pick::build(site, pick),
-    }
-}
-
-/// How a kernel learns sizes, strides and constants.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sizes {
-    /// Compiled in: they come from weights.
-    Fixed,
-    /// As arguments, so that other shapes reuse the kernel.
-    Variable,
-}
-
-/// A kernel being built for a step: it declares buffers as they are first used.
-pub struct Frame<'k> {
-    pub k: &'k Builder,
-    site: &'k Site<'k>,
-    sizes: Sizes,
-    buffers: RefCell<Vec<(Slot, Array<'k>)>>,
-    scratch_bytes: Cell<usize>,
-    largest: Cell<usize>,
-}
-
-impl Site<'_> {
-    /// Builds one kernel. `body` returns the number of blocks.
-    fn kernel(
-        &self,
-        name: &'static str,
-        threads: u32,
-        sizes: Sizes,
-        body: impl FnOnce(&Frame) -> usize,
-    ) -> Result<Recipe> {
-        debug_assert!(KERNEL_NAMES.contains(&name));
-        let k = Builder::new(name, threads, self.capabilities);
-        let (buffers, scratch_bytes, largest) = Default::default();
-        let frame = Frame { k: &k, site: self, sizes, buffers, scratch_bytes, largest };
-        let blocks = body(&frame);
-        let fits = frame.largest.get() <= MAX_SIZE && blocks <= i32::MAX as usize;
-        ensure!(fits, "`{}` is too large for a GPU, where sizes are at most {MAX_SIZE}", self.work);
-        let (kernel, arguments) = k.finish()?;
-        let slots = frame.buffers.borrow().iter().map(|(slot, _)| *slot).collect();
-        Ok(Recipe {
-            kernel: Arc::new(kernel),
-            blocks: blocks as u32,
-            slots,
-            arguments,
-            scratch_bytes: frame.scratch_bytes.get(),
-        })
-    }
-
-    /// A block size of at least `wanted` threads, or the largest that the device has.
-    fn block_of(&self, wanted: usize) -> u32 {
-        let Capabilities { subgroup, max_threads, .. } = self.capabilities;
-        (wanted.min(max_threads as usize) as u32).next_multiple_of(subgroup.max(32))
-    }
-}
-
-impl<'k> Frame<'k> {
-    /// The buffer for a slot. Its first use decides its usage.
-    fn buffer(&self, slot: Slot, dtype: DType, usage: Usage) -> Array<'k> {
-        let mut buffers = self.buffers.borrow_mut();
-        buffers.iter().find(|(known, _)| *known == slot).map(|(_, array)| *array).unwrap_or_else(|| {
-            buffers.push((slot, self.k.buffer(dtype, usage)));
-            buffers[buffers.len() - 1].1
-        })
-    }
-
-    fn input(&self, index: usize) -> Array<'k> {
-        self.input_as(index, |usage| usage)
-    }
-
-    fn input_as(&self, index: usize, adjust: impl FnOnce(Usage) -> Usage) -> Array<'k> {
-        let Input { dtype, settled, .. } = self.site.inputs[index];
-        self.buffer(Slot::Input(index), dtype, adjust(Usage { settled, ..Usage::READ }))
-    }
-
-    fn output(&self, index: usize, dtype: DType) -> Array<'k> {
-        self.buffer(Slot::Output(index), dtype, Usage::WRITE)
-    }
-
-    /// `len` floats that one of the step's launches leaves for the next.
-    fn scratch(&self, len: usize, usage: Usage) -> Array<'k> {
-        self.scratch_bytes.set(len * 4);
-        self.buffer(Slot::Scratch, DType::F32, usage)
-    }
-
-    /// A size that is an argument even where others are fixed.
-    fn variable_size(&self, size: usize) -> Val<'k> {
-        self.largest.set(self.largest.get().max(size));
-        self.k.argument(DType::U32, size as u32)
-    }
-
-    /// A size or stride. Zero and one are always compiled in, since they remove work.
-    fn size(&self, size: usize) -> Val<'k> {
-        if size <= 1 || self.sizes == Sizes::Fixed && size <= MAX_SIZE {
-            self.k.uint(size as u32)
-        } else {
-            self.variable_size(size)
-        }
-    }
-
-    /// A constant of an expression.
-    fn constant(&self, dtype: DType, word: u32) -> Val<'k> {
-        if self.sizes == Sizes::Fixed || dtype == DType::Bool {
-            self.k.constant(dtype, word)
-        } else {
-            self.k.argument(dtype.computed(), word)
-        }
-    }
-
-    fn always(&self) -> Val<'k> {
-        self.k.constant(DType::Bool, 1)
+        Work::Attention(attention) => attention::build(site, attention),
+        _ => todo!(),
     }
 }

@@ -46,7 +46,7 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
             reader.expr.terms.iter_mut().filter_map(|term| term.op.view_mut()).for_each(|view| view.strides.push(0));
             into(&mut reader.expr)
         })?,
-        Work::Matmul(Matmul { a, branches }) => {
+        Work::Matmul(Matmul { a, branches, .. }) => {
             if a.rows() <= Matmul::MAX_FUSED_ROWS && is_cheap(&map.expr) {
                 into(a)?;
             }
@@ -54,8 +54,10 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
                 branches.iter_mut().try_for_each(|branch| into(&mut branch.epilogue))?;
             }
         }
-        Work::Pick(_) if map.expr.is_row_wise() => return None,
-        Work::Attention(_) | Work::Pick(_) => work.exprs_mut().into_iter().try_for_each(into)?,
+        Work::PagedAttention(_) | Work::Assemble(_) => work.exprs_mut().into_iter().try_for_each(into)?,
+        _ if map.expr.is_row_wise() => return None,
+        Work::Attention(attention) => attention.mask.iter_mut().try_for_each(into)?,
+        _ => work.exprs_mut().into_iter().try_for_each(into)?,
     }
     let mut still_read = false;
     work.for_each_input(|input| still_read |= *input == value);
@@ -65,7 +67,7 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
 /// Whether the expression has no costly function of each element.
 fn is_cheap(expr: &Expr) -> bool {
     expr.terms.iter().zip(expr.uniform_terms()).all(|(term, uniform)| match term.op {
-        TermOp::Unary(UnaryOp::Neg, _) => true,
+        TermOp::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Floor | UnaryOp::Round, _) => true,
         TermOp::Unary(..) | TermOp::Binary(BinaryOp::Div, ..) => uniform,
         _ => true,
     })

@@ -6,7 +6,7 @@ use super::Fuser;
 use super::inline::substitute;
 use crate::expr::ExprBuilder;
 use crate::lower::Draft;
-use crate::{Branch, Expr, Map, Matmul, TermOp, View, Work};
+use crate::{Branch, Expr, Map, Matmul, TermOp, Tiling, View, Work};
 
 /// The most matrices that one step multiplies by.
 const MAX_MATRICES: usize = 4;
@@ -14,16 +14,17 @@ const MAX_MATRICES: usize = 4;
 impl Fuser<'_> {
     /// Moves a matmul into an earlier one with the same left operand, if its right operand is ready by then.
     pub(super) fn join_sibling_matmuls(&mut self) {
-        let mut hosts: FxHashMap<Expr, usize> = FxHashMap::default();
+        let mut hosts: FxHashMap<(Expr, Tiling), usize> = FxHashMap::default();
         for at in 0..self.steps.len() {
-            let Some(Work::Matmul(Matmul { a, branches })) = self.work(at) else { continue };
+            let Some(Work::Matmul(Matmul { a, branches, tiling })) = self.work(at) else { continue };
+            let key = (a.clone(), *tiling);
             let ready = branches[0].matrices[0].as_load().and_then(|(value, _)| self.writer[value]);
-            let host = hosts.get(a).copied().filter(|&host| {
+            let host = hosts.get(&key).copied().filter(|&host| {
                 matches!(self.work(host), Some(Work::Matmul(m)) if m.branches.len() < MAX_MATRICES)
                     && ready < Some(host)
             });
             let Some(host) = host else {
-                hosts.insert(a.clone(), at);
+                hosts.insert(key, at);
                 continue;
             };
             let (guest, mut joined) = (self.take(at), self.take(host));
@@ -65,7 +66,11 @@ impl Fuser<'_> {
         let joined = join(&taken, map, results[0])?;
         let (outputs, branches) =
             kept.into_iter().map(|(v, branch)| (v, branch.clone())).chain([(results[0], joined)]).unzip();
-        Some((host, position, Draft { work: Work::Matmul(Matmul { a: matmul.a.clone(), branches }), outputs }))
+        Some((
+            host,
+            position,
+            Draft { work: Work::Matmul(Matmul { a: matmul.a.clone(), branches, tiling: matmul.tiling }), outputs },
+        ))
     }
 }
 

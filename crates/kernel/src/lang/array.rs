@@ -3,7 +3,7 @@ use tilewright_graph::DType;
 use super::{Builder, Operand, Val};
 use crate::ir::{Access, Memory, Statement, Unary};
 
-/// A buffer or a shared array. Elements are widened to their computed type on load, and narrowed on store.
+/// A buffer or a shared array of elements of at most 32 bits. Elements are widened to their computed type on load, and narrowed on store.
 #[derive(Clone, Copy)]
 pub struct Array<'k> {
     pub(super) k: &'k Builder,
@@ -61,7 +61,8 @@ impl<'k> Array<'k> {
             DType::Bool => (word & (0xff << (8 * lane))).cast(DType::Bool),
             DType::F16 => (word >> (16 * lane)).primitive(Unary::FromHalf, DType::F32),
             DType::BF16 => if lane == 0 { word << 16 } else { word & 0xffff_0000 }.bitcast(DType::F32),
-            DType::I32 | DType::U32 | DType::F32 => word.bitcast(self.dtype),
+            dtype if dtype.size() < 4 => (word >> (8 * dtype.size() as u32 * lane)).cast(dtype),
+            dtype => word.bitcast(dtype),
         }
     }
 
@@ -71,7 +72,8 @@ impl<'k> Array<'k> {
             DType::Bool => value.cast(DType::U32),
             DType::F16 => value.primitive(Unary::ToHalf, DType::U32),
             DType::BF16 => value.bitcast(DType::U32) >> 16,
-            DType::I32 | DType::U32 | DType::F32 => value.bitcast(DType::U32),
+            dtype if dtype.size() < 4 => value.bitcast(DType::U32) & ((1 << (8 * dtype.size())) - 1),
+            _ => value.bitcast(DType::U32),
         }
     }
 }

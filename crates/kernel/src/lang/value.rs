@@ -91,7 +91,7 @@ impl<'k> Val<'k> {
             (Mul | And, _, Some(0)) => b,
             (And, _, Some(1)) if dtype == DType::Bool => a,
             (Sub, ..) if a.id == b.id => self.k.constant(dtype, 0),
-            (Div, _, Some(divisor)) if divisor.is_power_of_two() => a >> divisor.ilog2(),
+            (Div, _, Some(divisor)) if divisor.is_power_of_two() && dtype == DType::U32 => a >> divisor.ilog2(),
             (Add, _, Some(more)) if a_offset > 0 => a_base + a_offset.wrapping_add(more),
             (Add, _, None) if a_offset + b_offset > 0 => (a_base + b_base) + (a_offset + b_offset),
             (Mul, _, Some(factor)) if a_offset > 0 => a_base * factor + a_offset.wrapping_mul(factor),
@@ -103,6 +103,11 @@ impl<'k> Val<'k> {
     pub fn unary(self, op: UnaryOp) -> Val<'k> {
         match op {
             UnaryOp::Neg => (self.bitcast(DType::U32) ^ (1 << 31)).bitcast(DType::F32),
+            UnaryOp::Abs => (self.bitcast(DType::U32) & 0x7fff_ffff).bitcast(DType::F32),
+            UnaryOp::Floor => self.primitive(Unary::Floor, DType::F32),
+            UnaryOp::Round => self.primitive(Unary::Round, DType::F32),
+            UnaryOp::Tanh => math::tanh(self),
+            UnaryOp::Erf => math::erf(self),
             UnaryOp::Sqrt => self.primitive(Unary::Sqrt, DType::F32),
             UnaryOp::Exp => math::exp(self),
             UnaryOp::Log => math::log(self),
@@ -130,9 +135,9 @@ impl<'k> Val<'k> {
         }
     }
 
-    /// Converts as [`tilewright_graph::cast`] does. The half types come back as the f32 that they round to.
+    /// Converts as [`tilewright_graph::cast`] does. `to` has at most 32 bits, and comes back in its computed type.
     pub fn cast(self, to: DType) -> Val<'k> {
-        let constant = |value| self.k.constant(to, to.word(value));
+        let constant = |value| self.k.constant(to, to.word(value) as u32);
         match (self.dtype(), to) {
             (from, to) if from == to => self,
             (DType::Bool, _) => self.select(constant(1.0), constant(0.0)),
@@ -140,6 +145,13 @@ impl<'k> Val<'k> {
             (_, DType::BF16) => math::round_to_bf16(self.cast(DType::F32)),
             (_, DType::F16) => {
                 self.cast(DType::F32).primitive(Unary::ToHalf, DType::U32).primitive(Unary::FromHalf, DType::F32)
+            }
+            (DType::F32, _) if to.size() < 4 => {
+                self.cast(to.computed()).max(constant(f64::MIN)).min(constant(f64::MAX))
+            }
+            _ if to.size() < 4 => {
+                let spare = self.k.constant(to, 32 - 8 * to.size() as u32);
+                self.bitcast(to.computed()) << spare >> spare
             }
             (from, to) if from.is_integer() && to.is_integer() => self.bitcast(to),
             _ => self.primitive(Unary::Convert, to),
@@ -205,7 +217,7 @@ impl<'k, T: Operand<'k>> ops::Rem<T> for Val<'k> {
     fn rem(self, other: T) -> Val<'k> {
         let divisor = other.within(self.k);
         match divisor.as_constant() {
-            Some(word) if word.is_power_of_two() => self & (word - 1),
+            Some(word) if word.is_power_of_two() && self.dtype() == DType::U32 => self & (word - 1),
             _ => self - self / divisor * divisor,
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use half::f16;
 use parking_lot::Mutex;
-use tilewright_graph::{BinaryOp, UnaryOp, cast};
+use tilewright_graph::{BinaryOp, DType, UnaryOp, cast};
 
 use super::Simulator;
 use super::memory::{Cells, Races};
@@ -125,7 +125,9 @@ impl<'a> Machine<'a> {
             Operation::Block => out.fill(self.block),
             Operation::Get(variable) => out.copy_from_slice(&self.variables[variable * threads..][..threads]),
             Operation::Unary(op, a) => match op {
-                Unary::Sqrt => UnaryOp::Sqrt.apply(out, words(a)),
+                Unary::Sqrt => UnaryOp::Sqrt.apply(DType::F32, out, words(a)),
+                Unary::Floor => UnaryOp::Floor.apply(DType::F32, out, words(a)),
+                Unary::Round => UnaryOp::Round.apply(DType::F32, out, words(a)),
                 Unary::Exp2 => each(out, |t| float(a, t).exp2().to_bits()),
                 Unary::Convert => cast(types[a.0], types[value.0], out, words(a)),
                 Unary::Bitcast => out.copy_from_slice(words(a)),

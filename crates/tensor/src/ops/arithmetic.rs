@@ -7,10 +7,10 @@ use tilewright_graph::{BinaryOp, DType, Op, UnaryOp};
 use crate::Tensor;
 
 /// The shape to which these all broadcast, if there is one.
-fn common_shape(tensors: &[&Tensor]) -> Option<Vec<usize>> {
-    let mut shape = vec![1; tensors.iter().map(|tensor| tensor.shape().len()).max()?];
-    for tensor in tensors {
-        for (common, &size) in shape.iter_mut().rev().zip(tensor.shape().iter().rev()) {
+pub(crate) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]> + Clone) -> Option<Vec<usize>> {
+    let mut shape = vec![1; shapes.clone().into_iter().map(<[usize]>::len).max()?];
+    for other in shapes {
+        for (common, &size) in shape.iter_mut().rev().zip(other.iter().rev()) {
             match (*common, size) {
                 (1, _) => *common = size,
                 (known, _) if known == size || size == 1 => {}
@@ -118,7 +118,7 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn elementwise(op: Op, operands: &[&Tensor]) -> Tensor {
-        let Some(shape) = common_shape(operands) else {
+        let Some(shape) = common_shape(operands.iter().map(|operand| operand.shape())) else {
             return operands[0].refuse(format!("cannot broadcast {operands:?} to one shape"));
         };
         let mut broadcast = Vec::with_capacity(operands.len());

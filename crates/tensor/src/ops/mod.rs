@@ -1,10 +1,13 @@
 //! The operations on tensors.
 
 mod arithmetic;
+mod attention;
 mod layers;
+mod matmul;
 mod random;
 mod reduce;
 mod shape;
 
-pub use self::layers::{MAX_POSITION, Pages, Rotation};
+pub use self::attention::{Attention, Pages};
+pub use self::layers::{MAX_POSITION, Rotation};
 pub use self::random::{Draw, random_key};

@@ -46,7 +46,7 @@ impl Tensor {
     #[track_caller]
     pub fn slice(&self, axis: isize, range: Range<usize>) -> Tensor {
         match (self.axis(axis), range.end.checked_sub(range.start)) {
-            (Some(axis), Some(len)) => Tensor::apply(Op::Slice { axis, start: range.start, len }, &[self]),
+            (Some(axis), Some(len)) => Tensor::apply(Op::Slice { axis, start: range.start, len, step: 1 }, &[self]),
             _ => self.refuse(format!("cannot take {range:?} along axis {axis} of {self:?}")),
         }
     }
@@ -55,7 +55,10 @@ impl Tensor {
     /// negative or too large gives zeros.
     #[track_caller]
     pub fn take(&self, indices: &Tensor) -> Tensor {
-        let rows = Tensor::apply(Op::Gather, &[self, &indices.reshape([indices.count()])]);
+        let (mut column, mut shape) = (vec![1; self.shape().len().max(1)], self.shape().to_vec());
+        column[0] = indices.count();
+        shape.splice(..shape.len().min(1), [indices.count()]);
+        let rows = Tensor::apply(Op::Gather(0), &[self, &indices.reshape(column).broadcast(shape)]);
         rows.reshape([indices.shape(), self.shape().get(1..).unwrap_or_default()].concat())
     }
 

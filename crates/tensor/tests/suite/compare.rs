@@ -1,4 +1,4 @@
-use tilewright_tensor::{DType, Device, Tensor, reference};
+use tilewright_tensor::{DType, Device, Rotation, Tensor, reference};
 
 /// Values from -1 to 1, already in memory.
 pub fn random(dtype: DType, shape: &[usize], seed: u64) -> Tensor {
@@ -43,4 +43,25 @@ pub fn assert_close(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
         }
     }
     assert!(error.sqrt() <= tolerance * size.sqrt(), "{what}: the relative error is {:e}", (error / size).sqrt());
+}
+
+/// Tensors that are evaluated one after the other.
+pub type Group = fn(&Device) -> Vec<Tensor>;
+
+pub fn check(device: &Device, group: Group, compare: fn(&str, DType, &[f64], &[f64])) {
+    let cases = group(device);
+    for (index, case) in cases.iter().enumerate() {
+        let what = format!("case {index}, {case:?} on {device:?}");
+        let want = reference(&[case]).unwrap_or_else(|error| panic!("{what}: {error}")).remove(0);
+        device.eval(&[case]).unwrap_or_else(|error| panic!("{what}: {error}"));
+        compare(&what, case.dtype(), &values(case), &want);
+    }
+}
+
+pub fn close(what: &str, dtype: DType, got: &[f64], want: &[f64]) {
+    assert_close(what, got, want, tolerance(dtype));
+}
+
+pub fn rotation(positions: &Tensor, dim: usize) -> Rotation {
+    Rotation::new(positions, &(0..dim / 2).map(|i| 0.5f32.powi(i as i32 % 12)).collect::<Vec<_>>())
 }

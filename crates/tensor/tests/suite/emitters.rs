@@ -9,14 +9,17 @@ use tilewright_kernel::{Kernel, ptx, wgsl};
 use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
-    let cases = crate::cases::GROUPS.iter().flat_map(|group| group(&Device::cpu().unwrap()));
+    let cases = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS]
+        .concat()
+        .into_iter()
+        .flat_map(|group| group(&Device::cpu().unwrap()));
     let plans: Vec<_> = cases.map(|case| plan(&[&case]).unwrap()).collect();
     let all = capabilities
         .iter()
         .flat_map(|&c| plans.iter().flat_map(move |plan| tilewright_gpu::kernels_of(plan, c).unwrap()));
     let kernels: HashSet<_> = all.collect();
     let names: HashSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
-    assert_eq!(names, HashSet::from(tilewright_gpu::KERNEL_NAMES), "the suite must reach every kernel");
+    assert_eq!(names, HashSet::from_iter(tilewright_gpu::kernel_names()), "the suite must reach every kernel");
     kernels
 }
 

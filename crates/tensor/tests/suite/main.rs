@@ -1,12 +1,16 @@
 //! One suite for every device, against the f64 reference evaluator.
 
 mod api;
+mod attention;
 mod cases;
 mod compare;
 mod emitters;
 mod faults;
 mod fusion;
+mod matmul;
 mod random_graphs;
+mod sampling;
+mod variants;
 
 use tilewright_tensor::{Capabilities, Device, Isa};
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 use fearless_simd::dispatch;
-use tilewright_graph::{Attention, cast};
+use tilewright_graph::{PagedAttention, cast};
 
 use self::inner::{BLOCK, Queries, Workspace};
 use super::program::Program;
@@ -19,7 +19,7 @@ use crate::Isa;
 use crate::pool::Scratch;
 
 pub struct AttentionKernel {
-    work: Attention,
+    work: PagedAttention,
     q: Program,
     /// For keys, then for values.
     new: [Program; 2],
@@ -33,7 +33,7 @@ pub struct AttentionKernel {
 }
 
 impl AttentionKernel {
-    pub fn new(work: &Attention, isa: Isa, threads: usize) -> Self {
+    pub fn new(work: &PagedAttention, isa: Isa, threads: usize) -> Self {
         let (tokens, heads) = (work.q.dims[0], work.pool_shape.heads);
         let group = work.q.dims[1] / heads;
         let panels = (tokens * group).div_ceil(2 * isa.lanes());

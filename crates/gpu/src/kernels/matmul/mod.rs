@@ -11,6 +11,8 @@ use tilewright_kernel::{Array, Val};
 use super::loader::Loader;
 use super::{Frame, Recipe, Site};
 
+pub const NAMES: &[&str] = &["matmul_streaming", "matmul_fma"];
+
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
     if matmul.a.rows() <= streaming::MAX_ROWS {
         Ok(vec![streaming::build(site, matmul)?])
