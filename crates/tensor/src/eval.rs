@@ -1,9 +1,11 @@
 //! From tensors to a graph, and from its results back to tensors.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytemuck::cast_slice_mut;
 use rustc_hash::FxHashMap;
-use tilewright_graph::{Buffer, Error, Fusion, Graph, NodeId, Op, Plan, Result, Role, ensure};
+use tilewright_graph::{Buffer, Engine, Error, Executable, Fusion, Graph, NodeId, Op, Plan, Result, Role, ensure};
 
 use crate::tensor::{Node, Source};
 use crate::{Device, Element, Tensor};
@@ -15,6 +17,10 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
+    pub fn of(outputs: &[&Tensor]) -> Result<Trace> {
+        Trace::new(&[], outputs)
+    }
+
     /// `feeds` become the first inputs, whether they are used or not.
     pub fn new(feeds: &[&Tensor], outputs: &[&Tensor]) -> Result<Trace> {
         let mut trace = Trace { graph: Graph::default(), inputs: Vec::new() };
@@ -59,6 +65,43 @@ impl Device {
         self.backend().wait()
     }
 
+    /// Computes a tensor into memory from [`Device::state`], and waits. `out` has the tensor's type and as many
+    /// elements, and is not among its inputs. The tensor itself stays as it was.
+    pub fn eval_into(&self, tensor: &Tensor, out: &Tensor) -> Result<()> {
+        let (ty, target) = (&tensor.node()?.ty, out.node()?);
+        let refusal = |why: &str| format!("cannot evaluate {ty} into {}: {why}", target.ty);
+        ensure!(out.role == Role::State, "{}", refusal("the output must come from `Device::state`"));
+        ensure!(ty.dtype() == target.ty.dtype(), "{}", refusal("their element types differ"));
+        ensure!(ty.count() == target.ty.count(), "{}", refusal("their sizes differ"));
+        let home = out.home()?;
+        ensure!(home == *self, "{}", refusal(&format!("the output is on {home:?}, another device than {self:?}")));
+        let trace = Trace::of(&[tensor])?;
+        let is_read = trace.inputs.iter().any(|input| input.node().is_ok_and(|node| Arc::ptr_eq(node, target)));
+        ensure!(!is_read, "{}", refusal("the output is also an input"));
+        let (executable, inputs) = self.prepare(trace, Fusion::On)?;
+        executable.run(&inputs, &[self.buffer(out)?])?;
+        self.backend().wait()
+    }
+
+    /// The engine of each matmul step that evaluating these tensors here would run, in order. Nothing runs.
+    pub fn engines(&self, tensors: &[&Tensor]) -> Result<Vec<Engine>> {
+        Ok(self.executable(Trace::of(tensors)?.graph, Fusion::On)?.engines())
+    }
+
+    /// The time that computing these tensors takes when it is done `times` times in a row, without the host's share
+    /// and divided by `times`. They stay as they were.
+    pub fn time(&self, tensors: &[&Tensor], times: usize) -> Result<Duration> {
+        ensure!(times > 0, "timing takes at least one run");
+        let (executable, inputs) = self.prepare(Trace::of(tensors)?, Fusion::On)?;
+        executable.time(&inputs, times)
+    }
+
+    /// A trace's plan, and its inputs on this device.
+    fn prepare(&self, trace: Trace, fusion: Fusion) -> Result<(Arc<dyn Executable>, Vec<Buffer>)> {
+        let inputs = trace.inputs.iter().map(|input| self.buffer(input)).collect::<Result<_>>()?;
+        Ok((self.executable(trace.graph, fusion)?, inputs))
+    }
+
     /// Starts the computation of those tensors that have no value yet.
     fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
         let mut pending = Vec::new();
@@ -70,9 +113,8 @@ impl Device {
         if pending.is_empty() {
             return Ok(());
         }
-        let Trace { graph, inputs } = Trace::new(&[], &pending.iter().collect::<Vec<_>>())?;
-        let inputs: Vec<_> = inputs.iter().map(|input| self.buffer(input)).collect::<Result<_>>()?;
-        for (tensor, buffer) in pending.iter().zip(self.executable(graph, fusion)?.run(&inputs, &[])?) {
+        let (executable, inputs) = self.prepare(Trace::of(&pending.iter().collect::<Vec<_>>())?, fusion)?;
+        for (tensor, buffer) in pending.iter().zip(executable.run(&inputs, &[])?) {
             let source =
                 std::mem::replace(&mut *tensor.node()?.source.lock(), Source::Placed(vec![(self.clone(), buffer)]));
             drop(source);
@@ -108,7 +150,7 @@ impl Device {
     fn read<T: bytemuck::AnyBitPattern + bytemuck::NoUninit>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
         let exhausted = |()| Error::OutOfMemory { device: "cpu".into(), requested: count * size_of::<T>(), free: None };
         let mut values = bytemuck::try_zeroed_vec(count).map_err(exhausted)?;
-        self.backend().read(buffer, bytemuck::cast_slice_mut(&mut values))?;
+        self.backend().read(buffer, cast_slice_mut(&mut values))?;
         Ok(values)
     }
 }
@@ -154,10 +196,14 @@ impl Tensor {
     fn to_f64(&self) -> Result<Vec<f64>> {
         let (dtype, device) = (self.dtype(), self.home()?);
         let bytes = device.read::<u8>(&device.buffer(self)?, self.node()?.ty.bytes())?;
-        let mut words = vec![0; self.count()];
-        dtype
-            .decode(&bytemuck::cast_slice(&bytemuck::pod_collect_to_vec::<u8, u32>(&bytes))[..bytes.len()], &mut words);
-        Ok(words.into_iter().map(|word| dtype.value(word.into())).collect())
+        let value = |element: &[u8]| {
+            let (mut stored, mut word) = ([0u64], [0u64]);
+            let stored = &mut cast_slice_mut(&mut stored)[..element.len()];
+            stored.copy_from_slice(element);
+            dtype.decode(stored, &mut cast_slice_mut(&mut word)[..dtype.words()]);
+            dtype.value(word[0])
+        };
+        Ok(bytes.chunks(dtype.size()).map(value).collect())
     }
 }
 

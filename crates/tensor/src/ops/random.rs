@@ -1,20 +1,9 @@
 //! Random numbers as a hash of a key and an index. They are plain tensor arithmetic, so they fuse, and every device
 //! draws the same stream.
 
-use bytemuck::{Pod, Zeroable};
-use tilewright_graph::{DType, Op};
+use tilewright_graph::DType;
 
 use crate::Tensor;
-
-/// One row of [`Tensor::sample`]'s result.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Draw {
-    /// The index drawn.
-    pub token: u32,
-    /// Its log-probability under the logits as they were given, at temperature 1.
-    pub log_probability: f32,
-}
 
 /// The key of the `stream`th of a seed's independent streams (the SplitMix64 generator).
 pub fn random_key(seed: u64, stream: u64) -> [u32; 2] {
@@ -37,7 +26,7 @@ fn scramble(x: Tensor) -> Tensor {
 
 /// `[rows, count]` values strictly between 0 and 1, from keys `[rows, 2]`.
 #[track_caller]
-fn uniform_rows(keys: &Tensor, count: usize) -> Tensor {
+pub(super) fn uniform_rows(keys: &Tensor, count: usize) -> Tensor {
     let bits = scramble(scramble(Tensor::arange(count) + keys.slice(1, 0..1)) ^ keys.slice(1, 1..2));
     ((bits >> 9).cast(DType::F32) + 0.5) * (1.0 / (1 << 23) as f32)
 }
@@ -48,23 +37,5 @@ impl Tensor {
     pub fn uniform(shape: impl AsRef<[usize]>, seed: u64) -> Tensor {
         let count = shape.as_ref().iter().fold(1usize, |count, &size| count.saturating_mul(size));
         uniform_rows(&Tensor::from_vec(random_key(seed, 0).into(), [1, 2]), count).reshape(shape)
-    }
-
-    /// Draws an index from each row of these logits, `[rows, n]`, at the row's temperature; 0 takes the highest.
-    ///
-    /// `temperatures` is `[rows]` and `keys` is u32 `[rows, 2]`, from [`random_key`]. The result is u32 `[rows, 2]`,
-    /// laid out as [`Draw`]s, so that one small transfer brings back all that a decoder needs.
-    #[track_caller]
-    pub fn sample(&self, temperatures: &Tensor, keys: &Tensor) -> Tensor {
-        let &[rows, count] = self.shape() else {
-            return self.refuse(format!("cannot sample from {self:?}: it needs two axes"));
-        };
-        if (keys.dtype(), keys.shape()) != (DType::U32, &[rows, 2]) {
-            return keys.refuse(format!("sampling from {self:?} takes u32 keys [{rows}, 2], not {keys:?}"));
-        }
-        // The highest of logits plus Gumbel noise is distributed as their softmax.
-        let (logits, noise) = (self.cast(DType::F32), (-uniform_rows(keys, count).log()).log());
-        let scores = &logits - temperatures.cast(DType::F32).reshape([rows, 1]) * noise;
-        Tensor::apply(Op::Pick, &[&scores, &logits])
     }
 }
