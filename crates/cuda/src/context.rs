@@ -2,7 +2,6 @@ use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use parking_lot::Mutex;
 use tilewright_graph::{Error, Result};
 
 /// The oldest driver interface that has every call used here: CUDA 12.4, which came with driver 550.
@@ -63,7 +62,6 @@ pub fn device_count() -> Result<usize> {
 pub(crate) struct Context {
     pub index: usize,
     pub properties: Properties,
-    pub submitting: Mutex<()>,
     device: sys::CUdevice,
     handle: sys::CUcontext,
     stream: sys::CUstream,
@@ -91,7 +89,7 @@ impl Context {
         let mut handle = null_mut();
         // SAFETY: the call writes one handle, which `drop` releases.
         check("opening the GPU", unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, device) })?;
-        let mut context = Context { index, properties, submitting: Mutex::new(()), device, handle, stream: null_mut() };
+        let mut context = Context { index, properties, device, handle, stream: null_mut() };
         context.stream = context.new_stream()?;
         Ok(context)
     }

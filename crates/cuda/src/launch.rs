@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUjit_option, CUstream};
 use tilewright_graph::{Error, Result};
+use tilewright_kernel::ir::TileMap;
 use tilewright_kernel::{Kernel, Launch, ptx};
 
 use crate::Cuda;
@@ -17,6 +18,8 @@ pub struct Module {
     handle: sys::CUmodule,
     function: sys::CUfunction,
     threads: u32,
+    shared_bytes: u32,
+    maps: Vec<TileMap>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and it locks them itself.
@@ -39,9 +42,21 @@ impl Module {
         };
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         check(&format!("compiling {} {log}", kernel.name), status)?;
-        let mut module = Module { context: context.clone(), handle, function: null_mut(), threads: kernel.threads };
+        let mut module = Module {
+            context: context.clone(),
+            handle,
+            function: null_mut(),
+            threads: kernel.threads,
+            shared_bytes: kernel.shared_bytes(),
+            maps: kernel.maps.clone(),
+        };
         // SAFETY: the module is loaded, and the name ends in a NUL.
         check("finding a kernel", unsafe { sys::cuModuleGetFunction(&mut module.function, handle, name.as_ptr()) })?;
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        check("reserving shared memory", unsafe {
+            sys::cuFuncSetAttribute(module.function, limit, module.shared_bytes as i32)
+        })?;
         Ok(module)
     }
 }
@@ -58,14 +73,57 @@ impl Drop for Module {
     }
 }
 
+fn address(launch: &Launch<Cuda>, buffer: usize) -> u64 {
+    launch.buffers[buffer].memory.address + launch.buffers[buffer].offset as u64
+}
+
+/// Describes a buffer to the copy engine.
+fn encode(launch: &Launch<Cuda>, map: &TileMap) -> Result<sys::CUtensorMap> {
+    let extent = map.extent(&launch.arguments);
+    let (sizes, strides) = (extent.sizes.map(u64::from), extent.strides.map(|stride| 2 * u64::from(stride)));
+    let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: each array has one entry for each of the four axes, the strides for all but the first.
+    let status = unsafe {
+        sys::cuTensorMapEncodeTiled(
+            &mut encoded,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4,
+            (address(launch, map.buffer) + 2 * u64::from(extent.offset)) as *mut c_void,
+            sizes.as_ptr(),
+            strides.as_ptr(),
+            [TileMap::LINE, map.lines, 1, 1].as_ptr(),
+            [1; 4].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    };
+    check("describing a tensor", status).map(|()| encoded)
+}
+
+fn pointers<T>(values: &[T]) -> impl Iterator<Item = *mut c_void> {
+    values.iter().map(|value| std::ptr::from_ref(value) as *mut c_void)
+}
+
+/// All that the driver is told of these launches. Lists with equal signatures can share a graph.
+pub(crate) fn signature(launches: &[Launch<Cuda>]) -> Vec<u64> {
+    let mut words = Vec::with_capacity(32 * launches.len());
+    for launch in launches {
+        words.extend([launch.module.function as u64, launch.blocks.into(), launch.overlap.into()]);
+        words.extend((0..launch.buffers.len()).map(|buffer| address(launch, buffer)));
+        words.extend(launch.arguments.iter().map(|&word| u64::from(word)));
+    }
+    words
+}
+
 /// Puts launches on a stream of the current context.
 pub(crate) fn start(stream: CUstream, launches: &[Launch<Cuda>]) -> Result<()> {
     for launch in launches {
-        let addresses: Vec<u64> =
-            launch.buffers.iter().map(|buffer| buffer.memory.address + buffer.offset as u64).collect();
-        let pointers = addresses.iter().map(|address| std::ptr::from_ref(address) as *mut c_void);
+        let maps: Vec<_> = launch.module.maps.iter().map(|map| encode(launch, map)).collect::<Result<_>>()?;
+        let addresses: Vec<_> = (0..launch.buffers.len()).map(|buffer| address(launch, buffer)).collect();
         let mut parameters: Vec<_> =
-            pointers.chain(launch.arguments.iter().map(|word| std::ptr::from_ref(word) as _)).collect();
+            pointers(&maps).chain(pointers(&addresses)).chain(pointers(&launch.arguments)).collect();
         // SAFETY: all zeros is the attribute that is ignored.
         let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -77,12 +135,12 @@ pub(crate) fn start(stream: CUstream, launches: &[Launch<Cuda>]) -> Result<()> {
             blockDimX: launch.module.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: launch.module.shared_bytes,
             hStream: stream,
             attrs: &mut overlap,
             numAttrs: u32::from(launch.overlap),
         };
-        // SAFETY: the parameters are the kernel's buffers and then its words, as its PTX declares them, and the driver
+        // SAFETY: the parameters are the kernel's maps, buffers and words, as its PTX declares them, and the driver
         // copies them before it returns. Kernels keep inside their buffers, which the simulator checks.
         let status =
             unsafe { sys::cuLaunchKernelEx(&config, launch.module.function, parameters.as_mut_ptr(), null_mut()) };
@@ -95,7 +153,7 @@ pub(crate) fn start(stream: CUstream, launches: &[Launch<Cuda>]) -> Result<()> {
 pub struct Recording {
     context: Arc<Context>,
     graph: sys::CUgraphExec,
-    _launches: Vec<Launch<Cuda>>,
+    launches: Vec<Launch<Cuda>>,
 }
 
 // SAFETY: a graph may be used from any thread, by one at a time.
@@ -123,7 +181,16 @@ impl Recording {
             sys::cuStreamDestroy_v2(stream);
             built?;
         }
-        Ok(Recording { context: context.clone(), graph, _launches: launches })
+        Ok(Recording { context: context.clone(), graph, launches })
+    }
+
+    /// Lets go of the memory, so that the graph keeps none alive.
+    ///
+    /// # Safety
+    /// From now on it is started only in place of launches with its signature, which hold the same addresses.
+    pub(crate) unsafe fn without_memory(mut self) -> Recording {
+        self.launches.iter_mut().for_each(|launch| launch.buffers.clear());
+        self
     }
 
     pub(crate) fn start(&self, stream: CUstream) -> Result<()> {

@@ -1,8 +1,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tilewright_graph::{ALIGNMENT, Backend, Buffer, Error, Executable, HostBytes, Place, Plan, Replay, Result};
+use tilewright_graph::{ALIGNMENT, Backend, Buffer, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result};
 use tilewright_kernel::{Binding, Driver, Kernel, KernelCache, Launch, Residence};
 
 use crate::kernels::{Recipe, Slot};
@@ -122,7 +123,9 @@ impl<D: Driver> Compiled<D> {
             let buffers = recipe.slots.iter().map(|slot| match *slot {
                 Slot::Input(index) => locate(plan.steps[*step].inputs[index]),
                 Slot::Output(index) => locate(plan.steps[*step].outputs[index]),
-                Slot::Scratch => Binding { offset: scratch, bytes: recipe.scratch_bytes, ..arena.clone() },
+                Slot::Scratch(region) => {
+                    Binding { offset: scratch + region.offset, bytes: region.bytes, ..arena.clone() }
+                }
             });
             Launch {
                 module: module.clone(),
@@ -135,19 +138,33 @@ impl<D: Driver> Compiled<D> {
         });
         Ok(launches.collect())
     }
+
+    /// The launches of one run, and its outputs: those given, then new ones.
+    fn prepare(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<(Vec<Launch<D>>, Vec<Binding<D>>)> {
+        let bindings =
+            |buffers: &[Buffer]| buffers.iter().map(|buffer| binding(buffer).cloned()).collect::<Result<Vec<_>>>();
+        let mut outputs = bindings(into)?;
+        for ty in self.plan.outputs.iter().skip(into.len()) {
+            outputs.push(self.context.allocate(ty.bytes(), Residence::Device)?);
+        }
+        Ok((self.launches(&bindings(inputs)?, &outputs)?, outputs))
+    }
 }
 
 impl<D: Driver> Executable for Compiled<D> {
-    fn engines(&self) -> Vec<tilewright_graph::Engine> {
-        todo!()
+    fn run(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Vec<Buffer>> {
+        let (launches, outputs) = self.prepare(inputs, into)?;
+        self.context.driver.launch(&launches)?;
+        Ok(outputs.into_iter().map(|output| Arc::new(output) as Buffer).collect())
     }
 
-    fn run(&self, inputs: &[Buffer], _into: &[Buffer]) -> Result<Vec<Buffer>> {
-        let inputs: Vec<_> = inputs.iter().map(|buffer| binding(buffer).cloned()).collect::<Result<_>>()?;
-        let outputs = self.plan.outputs.iter().map(|ty| self.context.allocate(ty.bytes(), Residence::Device));
-        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
-        self.context.driver.launch(&self.launches(&inputs, &outputs)?)?;
-        Ok(outputs.into_iter().map(|output| Arc::new(output) as Buffer).collect())
+    fn time(&self, inputs: &[Buffer], times: usize) -> Result<Duration> {
+        Ok(self.context.driver.time(self.prepare(inputs, &[])?.0, times)?.div_f64(times.max(1) as f64))
+    }
+
+    fn engines(&self) -> Vec<Engine> {
+        let steps = self.calls.chunk_by(|a, b| a.0 == b.0);
+        steps.filter_map(|calls| calls.iter().find_map(|(_, recipe, _)| recipe.engine)).collect()
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tilewright_graph::Result;
 
@@ -15,15 +16,56 @@ pub struct Capabilities {
     pub processors: u32,
     /// Whether a launch can start before the one before it has ended.
     pub overlap: bool,
+    /// The most shared memory for one block.
+    pub shared_bytes: u32,
+    /// Its tensor cores.
+    pub matrix: MatrixUnit,
+    /// About how many multiply-adds they do in a cycle of one multiprocessor, with f32 sums.
+    pub matrix_rate: u32,
+}
+
+/// The matrix instructions that a device has. Each level has those before it, and needs subgroups of 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum MatrixUnit {
+    /// None.
+    Absent,
+    /// A warp's products of f16.
+    WarpF16,
+    /// And of bf16.
+    Warp,
+    /// A warpgroup's products, and the copy engine.
+    Warpgroup,
 }
 
 impl Capabilities {
     /// What every WebGPU device offers.
-    pub const PORTABLE: Capabilities = Capabilities { subgroup: 1, max_threads: 256, processors: 16, overlap: false };
+    pub const PORTABLE: Capabilities = Capabilities {
+        subgroup: 1,
+        max_threads: 256,
+        processors: 16,
+        overlap: false,
+        shared_bytes: 16 << 10,
+        matrix: MatrixUnit::Absent,
+        matrix_rate: 0,
+    };
 
     /// An NVIDIA GPU, with its compute capability as in `sm_90`.
-    pub fn cuda(sm: u32, processors: u32) -> Self {
-        Capabilities { subgroup: 32, max_threads: 1024, processors, overlap: sm >= 90 }
+    pub const fn cuda(sm: u32, processors: u32) -> Self {
+        let (shared_kib, matrix, matrix_rate) = match sm {
+            ..80 => (64, MatrixUnit::WarpF16, 256),
+            80 => (163, MatrixUnit::Warp, 1024),
+            90 => (227, MatrixUnit::Warpgroup, 2048),
+            _ => (99, MatrixUnit::Warp, 256),
+        };
+        Capabilities {
+            subgroup: 32,
+            max_threads: 1024,
+            processors,
+            overlap: sm >= 90,
+            shared_bytes: shared_kib << 10,
+            matrix,
+            matrix_rate,
+        }
     }
 }
 
@@ -66,6 +108,17 @@ pub struct Launch<D: Driver> {
     pub overlap: bool,
 }
 
+impl<D: Driver> Clone for Launch<D> {
+    fn clone(&self) -> Self {
+        Launch {
+            module: self.module.clone(),
+            buffers: self.buffers.clone(),
+            arguments: self.arguments.clone(),
+            ..*self
+        }
+    }
+}
+
 /// Memory, compilation and launches on one device. Work runs in the order in which it is started.
 pub trait Driver: Sized + Send + Sync + 'static {
     /// An allocation, freed when dropped.
@@ -93,6 +146,18 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn record(&self, launches: Vec<Launch<Self>>) -> Result<Self::Recording>;
     /// Starts recorded launches.
     fn replay(&self, recording: &Self::Recording) -> Result<()>;
+    /// The time that the device takes for `times` replays' worth of these launches, back to back.
+    fn time(&self, launches: Vec<Launch<Self>>, times: usize) -> Result<Duration> {
+        let recording = self.record(std::iter::repeat_n(launches, times).flatten().collect())?;
+        let mut samples = [Duration::ZERO; 7];
+        for sample in &mut samples {
+            let start = Instant::now();
+            self.replay(&recording).and_then(|()| self.wait())?;
+            *sample = start.elapsed();
+        }
+        samples.sort();
+        Ok(samples[samples.len() / 2])
+    }
     /// Waits for everything started so far.
     fn wait(&self) -> Result<()>;
 }

@@ -29,7 +29,7 @@ mod verify;
 pub mod wgsl;
 
 pub use cache::KernelCache;
-pub use driver::{Binding, Capabilities, Driver, Launch, Residence};
+pub use driver::{Binding, Capabilities, Driver, Launch, MatrixUnit, Residence};
 pub use ir::{Kernel, Usage};
 pub use lang::{Array, Builder, Operand, Val, Variable};
 pub use sim::Simulator;

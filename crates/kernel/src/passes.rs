@@ -9,7 +9,7 @@ pub(crate) fn optimise(kernel: &mut Kernel) {
 
 fn body_mut(statement: &mut Statement) -> Option<&mut Vec<Statement>> {
     match statement {
-        Statement::If(_, body) | Statement::Loop { body, .. } => Some(body),
+        Statement::If(_, body) | Statement::Fork(_, body) | Statement::Loop { body, .. } => Some(body),
         _ => None,
     }
 }

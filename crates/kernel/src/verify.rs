@@ -2,7 +2,7 @@
 
 use tilewright_graph::{DType, Error, Result};
 
-use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
+use crate::ir::{Access, Kernel, Matrix, Memory, Operation, Statement, Unary, Value};
 
 impl Kernel {
     /// Fails with the first ill-formed statement.
@@ -56,6 +56,9 @@ impl Kernel {
                 },
                 (to, Operation::Binary(op, a, b)) => ty(a) == ty(b) && op.result(ty(a)) == Some(to),
                 (to, Operation::Fma(a, b, c)) => [ty(a), ty(b), ty(c), to] == [F32; 4],
+                (to, Operation::Pack(dtype, a, b)) => {
+                    matches!((dtype, ty(a), ty(b), to), (DType::F16 | DType::BF16, F32, F32, U32))
+                }
                 (to, Operation::Select(condition, a, b)) => [ty(condition), ty(a), ty(b)] == [Bool, to, to],
                 (to, Operation::Shuffle(a, mask)) => ty(a) == to && to != Bool && *mask < self.threads,
             },
@@ -65,7 +68,24 @@ impl Kernel {
                     && !matches!(access.memory, Memory::Buffer(index) if !self.buffers[index].1.written)
             }
             Statement::Set(variable, value) => self.variables.get(*variable) == Some(&ty(value)),
-            Statement::If(condition, _) => ty(condition) == Bool,
+            Statement::If(condition, _) | Statement::Fork(condition, _) => ty(condition) == Bool,
+            Statement::Matrix(instruction) => {
+                let mut operands = instruction.operands();
+                let (dtype, sums) = match instruction {
+                    Matrix::Multiply { dtype, sums, .. } => (*dtype, &sums[..]),
+                    Matrix::GroupMultiply { dtype, sums, .. }
+                        if operands.pop().is_some_and(|flag| ty(&flag) == Bool) =>
+                    {
+                        (*dtype, &sums[..])
+                    }
+                    Matrix::GroupMultiply { .. } => return false,
+                    _ => (DType::F16, &[][..]),
+                };
+                let summed = sums.len() % 4 == 0
+                    && sums.len() <= 128
+                    && sums.iter().all(|&sum| self.variables.get(sum) == Some(&F32));
+                summed && matches!(dtype, DType::F16 | DType::BF16) && operands.iter().all(|value| ty(value) == U32)
+            }
             Statement::Loop { counter, start, end, step, .. } => [counter, start, end, step].map(ty) == [U32; 4],
             Statement::Barrier | Statement::Release | Statement::Wait => true,
         }

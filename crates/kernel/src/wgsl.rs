@@ -19,6 +19,9 @@ fn mul_high(a: u32, b: u32) -> u32 {
 }
 ";
 
+/// Stands for what only PTX can say, and makes the shader fail to compile by that name.
+const UNPORTABLE: &str = "needs_nvidia_tensor_cores()";
+
 /// The WGSL of a kernel, with the entry point `main`.
 pub fn emit(kernel: &Kernel) -> String {
     let mut e = Emitter { kernel, text: HELPERS.to_owned(), atomic: vec![false; kernel.buffers.len()] };
@@ -85,6 +88,7 @@ impl Emitter<'_> {
                 }
                 Statement::Barrier => self.line(format_args!("workgroupBarrier();")),
                 Statement::Release | Statement::Wait => {}
+                Statement::Fork(..) | Statement::Matrix(_) => self.line(format_args!("{UNPORTABLE};")),
             }
             if let Statement::If(_, body) | Statement::Loop { body, .. } = statement {
                 self.body(body);
@@ -160,6 +164,7 @@ impl Emitter<'_> {
             },
             Operation::Binary(op, a, b) => binary(op, self.kernel.types[a.0], a, b),
             Operation::Fma(a, b, c) => format!("fma({a}, {b}, {c})"),
+            Operation::Pack(..) => UNPORTABLE.into(),
             Operation::Select(condition, a, b) => format!("select({b}, {a}, {condition})"),
             Operation::Shuffle(a, mask) => format!("subgroupShuffleXor({a}, {mask}u)"),
         }

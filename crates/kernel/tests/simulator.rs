@@ -6,7 +6,7 @@ use tilewright_graph::{DType, Result};
 use tilewright_kernel::{Array, Binding, Builder, Capabilities, Driver, Launch, Residence, Simulator, Usage};
 
 const THREADS: u32 = 64;
-const CUDA: Capabilities = Capabilities { subgroup: 32, max_threads: 1024, processors: 1, overlap: true };
+const CUDA: Capabilities = Capabilities::cuda(90, 1);
 
 /// Runs one block over `x`, which holds 0, 1, 2 and so on, and an unwritten `y`; then again with the two swapped.
 fn run(

@@ -3,8 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use tilewright_graph::{DType, Result, Work, ensure};
-use tilewright_kernel::{Array, Builder, Capabilities, Kernel, Usage, Val};
+use tilewright_graph::{ALIGNMENT, DType, Engine, Result, Work, ensure};
+use tilewright_kernel::{Array, Builder, Capabilities, Kernel, Usage, Val, Variable};
 
 /// The largest size or position. Indices are u32, and kernels look a little past the end before they clamp.
 pub const MAX_SIZE: usize = (1 << 32) - (1 << 24);
@@ -31,7 +31,22 @@ pub struct Site<'a> {
 pub enum Slot {
     Input(usize),
     Output(usize),
-    Scratch,
+    Scratch(Region),
+}
+
+/// Some of the memory that a step's launches hand to each other, in bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Region {
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Region {
+    /// Moves on to the next `bytes` bytes, and returns them.
+    pub fn next(&mut self, bytes: usize) -> Region {
+        *self = Region { offset: (self.offset + self.bytes).next_multiple_of(ALIGNMENT), bytes };
+        *self
+    }
 }
 
 /// One launch of a step, apart from its memory.
@@ -42,6 +57,8 @@ pub struct Recipe {
     pub slots: Vec<Slot>,
     pub arguments: Vec<u32>,
     pub scratch_bytes: usize,
+    /// The matmul engine that it is, if any.
+    pub engine: Option<Engine>,
 }
 
 /// How a kernel learns sizes, strides and constants.
@@ -87,6 +104,7 @@ impl Site<'_> {
             slots,
             arguments,
             scratch_bytes: frame.scratch_bytes.get(),
+            engine: None,
         })
     }
 
@@ -122,8 +140,14 @@ impl<'k> Frame<'k> {
 
     /// `len` floats that one of the step's launches leaves for the next.
     pub fn scratch(&self, len: usize, usage: Usage) -> Array<'k> {
-        self.scratch_bytes.set(len * 4);
-        self.buffer(Slot::Scratch, DType::F32, usage)
+        self.region(Region { offset: 0, bytes: len * 4 }, DType::F32, usage)
+    }
+
+    /// One of several such arrays.
+    pub fn region(&self, region: Region, dtype: DType, usage: Usage) -> Array<'k> {
+        self.scratch_bytes.set(self.scratch_bytes.get().max(region.offset + region.bytes));
+        self.largest.set(self.largest.get().max(region.bytes / dtype.size()));
+        self.buffer(Slot::Scratch(region), dtype, usage)
     }
 
     /// A size that is an argument even where others are fixed.
@@ -148,6 +172,11 @@ impl<'k> Frame<'k> {
         } else {
             self.k.argument(dtype.computed(), word)
         }
+    }
+
+    /// Variables that start at zero.
+    pub fn zeros(&self, count: u32) -> Vec<Variable<'k>> {
+        (0..count).map(|_| self.k.variable(self.k.float(0.0))).collect()
     }
 
     pub fn always(&self) -> Val<'k> {

@@ -2,6 +2,7 @@
 
 mod array;
 mod collective;
+mod matrix;
 mod value;
 
 use std::cell::RefCell;

@@ -1,32 +1,34 @@
-//! Runs a block with all its threads in step: each statement is done for every active thread before the next.
+//! A block's state, and the plain statements. Each is done for every active thread before the next.
 
 use std::sync::Arc;
 
-use half::f16;
+use half::{bf16, f16};
 use parking_lot::Mutex;
 use tilewright_graph::{BinaryOp, DType, UnaryOp, cast};
 
 use super::Simulator;
+use super::matrix::InFlight;
 use super::memory::{Cells, Races};
 use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
 use crate::{Binding, Launch};
 
-type Outcome = Result<(), String>;
+pub(super) type Outcome = Result<(), String>;
 
 pub(super) struct Machine<'a> {
-    launch: &'a Launch<Simulator>,
-    kernel: &'a Kernel,
-    threads: usize,
+    pub launch: &'a Launch<Simulator>,
+    pub kernel: &'a Kernel,
+    pub threads: usize,
     subgroup: usize,
     block: u32,
-    waited: bool,
+    pub waited: bool,
     /// For each buffer, whether a launch that may still be running writes it.
-    contested: Vec<bool>,
+    pub contested: Vec<bool>,
     /// One word per thread for each value, and for each variable.
-    values: Vec<u32>,
-    variables: Vec<u32>,
-    shared: Vec<(Binding<Simulator>, Races)>,
+    pub values: Vec<u32>,
+    pub variables: Vec<u32>,
+    pub shared: Vec<(Binding<Simulator>, Races)>,
     buffer_races: Vec<Races>,
+    pub in_flight: InFlight,
 }
 
 impl<'a> Machine<'a> {
@@ -51,6 +53,7 @@ impl<'a> Machine<'a> {
             values: vec![0; kernel.types.len() * threads],
             variables: vec![0; kernel.variables.len() * threads],
             shared: shared.collect(),
+            in_flight: InFlight::default(),
             buffer_races: launch.buffers.iter().map(|_| Races::default()).collect(),
         }
     }
@@ -58,54 +61,41 @@ impl<'a> Machine<'a> {
     pub fn run(&mut self, block: u32) -> Outcome {
         (self.block, self.waited) = (block, !self.launch.overlap);
         for (binding, races) in &mut self.shared {
-            binding.memory.lock().forget();
+            binding.memory.lock().forget(0..binding.bytes);
             races.clear();
         }
-        self.body(&self.kernel.body, &vec![true; self.threads])?;
+        self.in_flight = InFlight::default();
+        self.run_strands()?;
         if self.waited { Ok(()) } else { Err("it ends without waiting for earlier launches".into()) }
     }
 
-    fn words(&self, value: Value) -> &[u32] {
+    pub fn words(&self, value: Value) -> &[u32] {
         &self.values[value.0 * self.threads..][..self.threads]
     }
 
-    fn body(&mut self, body: &[Statement], active: &[bool]) -> Outcome {
-        if !active.contains(&true) {
-            return Ok(());
-        }
-        for statement in body {
-            match statement {
-                Statement::Let(value, operation) => self.operation(*value, *operation, active)?,
-                Statement::Load(words, access) => self.access(words, access, false, active)?,
-                Statement::Store(words, access) => self.access(words, access, true, active)?,
-                Statement::Set(variable, value) => {
-                    for thread in (0..self.threads).filter(|&thread| active[thread]) {
-                        self.variables[variable * self.threads + thread] = self.words(*value)[thread];
-                    }
-                }
-                Statement::If(condition, body) => {
-                    let taken: Vec<_> =
-                        active.iter().zip(self.words(*condition)).map(|(&on, &holds)| on && holds != 0).collect();
-                    self.body(body, &taken)?;
-                }
-                Statement::Loop { counter, start, end, step, body } => {
-                    let (mut next, mut inside) = (self.words(*start).to_vec(), active.to_vec());
-                    while inside.contains(&true) {
-                        for thread in 0..self.threads {
-                            self.values[counter.0 * self.threads + thread] = next[thread];
-                            inside[thread] &= next[thread] < self.words(*end)[thread];
-                            next[thread] = next[thread].wrapping_add(self.words(*step)[thread]);
-                        }
-                        self.body(body, &inside)?;
-                    }
-                }
-                Statement::Barrier | Statement::Wait if active.contains(&false) => {
-                    return Err(format!("only some threads reach a {statement:?}"));
-                }
-                Statement::Barrier => self.shared.iter_mut().for_each(|(_, races)| races.clear()),
-                Statement::Wait => self.waited = true,
-                Statement::Release => {}
+    /// Does a statement that has no body.
+    pub fn statement(&mut self, statement: &Statement, active: &[bool]) -> Outcome {
+        match statement {
+            Statement::Let(_, Operation::Get(variable)) | Statement::Set(variable, _)
+                if self.in_flight.writes(*variable) =>
+            {
+                return Err(format!("var{variable} is used before its product has been waited for"));
             }
+            Statement::Let(value, operation) => self.operation(*value, *operation, active)?,
+            Statement::Load(words, access) => self.access(words, access, false, active)?,
+            Statement::Store(words, access) => self.access(words, access, true, active)?,
+            Statement::Set(variable, value) => {
+                for thread in (0..self.threads).filter(|&thread| active[thread]) {
+                    self.variables[variable * self.threads + thread] = self.words(*value)[thread];
+                }
+            }
+            Statement::Matrix(instruction) => self.matrix(instruction, active)?,
+            Statement::Barrier | Statement::Wait if active.contains(&false) => {
+                return Err(format!("only some threads reach a {statement:?}"));
+            }
+            Statement::Barrier => self.shared.iter_mut().for_each(|(_, races)| races.clear()),
+            Statement::Wait => self.waited = true,
+            Statement::Release | Statement::If(..) | Statement::Fork(..) | Statement::Loop { .. } => {}
         }
         Ok(())
     }
@@ -136,6 +126,16 @@ impl<'a> Machine<'a> {
             },
             Operation::Binary(op, a, b) => BinaryOp::apply(op, types[a.0], out, words(a), words(b)),
             Operation::Fma(a, b, c) => each(out, |t| float(a, t).mul_add(float(b, t), float(c, t)).to_bits()),
+            Operation::Pack(dtype, a, b) => {
+                let narrow = |x| {
+                    u32::from(if dtype == DType::F16 {
+                        f16::from_f32(x).to_bits()
+                    } else {
+                        bf16::from_f32(x).to_bits()
+                    })
+                };
+                each(out, |t| narrow(float(a, t)) | narrow(float(b, t)) << 16);
+            }
             Operation::Select(condition, a, b) => each(out, |t| words(if words(condition)[t] != 0 { a } else { b })[t]),
             Operation::Shuffle(a, mask) => {
                 let is_split = |subgroup: &[bool]| subgroup.contains(&true) && subgroup.contains(&false);

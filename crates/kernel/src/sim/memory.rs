@@ -17,8 +17,8 @@ impl Cells {
         self.written.fill(1);
     }
 
-    pub(super) fn forget(&mut self) {
-        self.written.fill(0);
+    pub(super) fn forget(&mut self, range: std::ops::Range<usize>) {
+        self.written[range].fill(0);
     }
 
     pub(super) fn write(&mut self, at: usize, bytes: &[u8]) {

@@ -2,6 +2,8 @@
 //! alignment, reads of unwritten memory, races, divergent barriers, and work done before the wait that needed it.
 
 mod block;
+mod control;
+mod matrix;
 mod memory;
 
 use std::sync::Arc;
@@ -63,9 +65,8 @@ impl Driver for Simulator {
     fn compile(&self, kernel: &Arc<Kernel>) -> Result<Self::Module> {
         kernel.verify()?;
         let Capabilities { subgroup, max_threads, .. } = self.capabilities;
-        let shared_bytes: u32 = kernel.shared.iter().map(|words| words * 4).sum();
-        // 16 KiB is what WebGPU guarantees; devices with large blocks have 48.
-        let fits = kernel.threads <= max_threads && shared_bytes <= if max_threads > 256 { 48 << 10 } else { 16 << 10 };
+        let shared_bytes = kernel.shared_bytes();
+        let fits = kernel.threads <= max_threads && shared_bytes <= self.capabilities.shared_bytes;
         if !fits || !kernel.threads.is_multiple_of(subgroup) {
             let (name, threads) = (kernel.name, kernel.threads);
             return Err(Error::Device(format!(

@@ -41,7 +41,7 @@ fn capabilities() -> [Capabilities; 4] {
     let portable = Capabilities::PORTABLE;
     [
         Capabilities::cuda(90, 132),
-        Capabilities { subgroup: 64, ..Capabilities::cuda(90, 1) },
+        Capabilities { subgroup: 64, matrix: portable.matrix, ..Capabilities::cuda(90, 1) },
         Capabilities { subgroup: 16, ..portable },
         portable,
     ]

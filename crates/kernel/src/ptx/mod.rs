@@ -1,5 +1,7 @@
 //! Prints a kernel as PTX.
 
+mod matrix;
+
 use std::fmt::Write;
 
 use tilewright_graph::{BinaryOp, DType};
@@ -9,23 +11,31 @@ use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
 /// PTX for a GPU of compute capability `sm` (75 or more), at the lowest version that has the instructions used.
 pub fn emit(kernel: &Kernel, sm: u32) -> String {
     let (version, target) = match sm {
-        90.. => ("7.8", 90),
-        80.. => ("7.4", 80),
-        _ => ("7.4", 75),
+        90.. if !kernel.maps.is_empty() => ("8.0", "90a"),
+        90.. => ("7.8", "90"),
+        80.. => ("7.4", "80"),
+        _ => ("7.4", "75"),
     };
-    let mut e = Emitter { kernel, sm, text: String::new(), labels: 0 };
+    let mut e = Emitter { kernel, sm, shared: kernel.shared_offsets(), text: String::new(), labels: 0 };
+    let maps = (0..kernel.maps.len()).map(|i| format!(".param .align 64 .b8 map{i}[128]"));
     let buffers = (0..kernel.buffers.len()).map(|i| format!(".param .u64 buffer{i}"));
-    let parameters: Vec<_> = buffers.chain((0..kernel.arguments).map(|i| format!(".param .b32 argument{i}"))).collect();
-    e.line(format_args!(".version {version}\n.target sm_{target}\n.address_size 64"));
-    e.line(format_args!(".visible .entry {}({})\n.reqntid {}\n{{", kernel.name, parameters.join(", "), kernel.threads));
+    let parameters: Vec<_> =
+        maps.chain(buffers).chain((0..kernel.arguments).map(|i| format!(".param .b32 argument{i}"))).collect();
+    e.line(format_args!(
+        ".version {version}\n.target sm_{target}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];"
+    ));
+    e.line(format_args!(".visible .entry {}({})\n.reqntid {}", kernel.name, parameters.join(", "), kernel.threads));
+    // Registers can move between warpgroups only if their number at the start is known.
+    e.line(format_args!("{}{{", if kernel.maps.is_empty() { "" } else { ".minnctapersm 1\n" }));
     // Every value and variable has a name in both register files, and uses the one that suits its type.
     let (values, variables) = (kernel.types.len() + 1, kernel.variables.len() + 1);
     e.line(format_args!(
         ".reg .b32 %r<{values}>, %rv<{variables}>, %t;\n.reg .pred %p<{values}>, %pv<{variables}>, %q;"
     ));
     e.line(format_args!(".reg .b64 %buffer<{}>, %address, %once;\n.reg .b16 %half;", kernel.buffers.len() + 1));
-    for (i, words) in kernel.shared.iter().enumerate() {
-        e.line(format_args!(".shared .align 16 .b32 shared{i}[{words}];"));
+    e.line(format_args!(".reg .b64 %map<{}>, %left, %right;\n.reg .b32 %u;\n.reg .b16 %high;", kernel.maps.len() + 1));
+    for i in 0..kernel.maps.len() {
+        e.line(format_args!("mov.b64 %map{i}, map{i};\ncvta.param.u64 %map{i}, %map{i};"));
     }
     for i in 0..kernel.buffers.len() {
         e.line(format_args!("ld.param.u64 %buffer{i}, [buffer{i}];\ncvta.to.global.u64 %buffer{i}, %buffer{i};"));
@@ -40,6 +50,8 @@ pub fn emit(kernel: &Kernel, sm: u32) -> String {
 struct Emitter<'a> {
     kernel: &'a Kernel,
     sm: u32,
+    /// Where each shared array starts.
+    shared: Vec<u32>,
     text: String,
     labels: usize,
 }
@@ -88,10 +100,12 @@ impl Emitter<'_> {
                     let (file, bits) = file(self.kernel.types[value.0]);
                     self.line(format_args!("mov.{bits} {file}v{variable}, {file}{};", value.0));
                 }
-                Statement::If(condition, body) => {
+                Statement::Matrix(instruction) => self.matrix(instruction, label),
+                Statement::If(condition, body) | Statement::Fork(condition, body) => {
                     self.line(format_args!("@!%p{} bra end{label};", condition.0));
                     self.body(body);
-                    self.line(format_args!("end{label}:"));
+                    let exit = if let Statement::Fork(..) = statement { "ret;\n" } else { "" };
+                    self.line(format_args!("{exit}end{label}:"));
                 }
                 Statement::Loop { counter, start, end, step, body } => {
                     let [i, start, end, step] = [counter, start, end, step].map(|value| self.name(*value));
@@ -107,6 +121,15 @@ impl Emitter<'_> {
         }
     }
 
+    /// Puts the address of a shared array's word in a register.
+    fn shared_address(&mut self, register: &str, array: usize, index: Value) {
+        let start = self.shared[array];
+        self.line(format_args!(
+            "mov.u32 {register}, shared+{start};\nmad.lo.u32 {register}, %r{}, 4, {register};",
+            index.0
+        ));
+    }
+
     fn access(&mut self, words: &[Value], access: &Access, is_load: bool) {
         let (size, index) = (self.kernel.element_bytes(access.memory), self.name(access.index));
         // Loads are never `.nc`: ptxas would move them below the wait.
@@ -120,7 +143,7 @@ impl Emitter<'_> {
                 }
             }
             Memory::Shared(i) => {
-                self.line(format_args!("mov.u32 %t, shared{i};\nmad.lo.u32 %t, {index}, 4, %t;"));
+                self.shared_address("%t", i, access.index);
                 ("shared", "%t", "")
             }
         };
@@ -164,6 +187,14 @@ impl Emitter<'_> {
             },
             Operation::Binary(op, a, b) => self.binary(op, self.kernel.types[a.0], &d, &n(a), &n(b)),
             Operation::Fma(a, b, c) => format!("fma.rn.f32 {d}, {}, {}, {}", n(a), n(b), n(c)),
+            Operation::Pack(_, a, b) if self.sm < 80 => {
+                format!(
+                    "cvt.rn.f16.f32 %half, {};\ncvt.rn.f16.f32 %high, {};\nmov.b32 {d}, {{%half, %high}}",
+                    n(a),
+                    n(b)
+                )
+            }
+            Operation::Pack(to, a, b) => format!("cvt.rn.{to}x2.f32 {d}, {}, {}", n(b), n(a)),
             Operation::Select(c, a, b) if dtype == DType::Bool => {
                 format!("@{c} mov.pred {d}, {};\n@!{c} mov.pred {d}, {}", n(a), n(b), c = n(c))
             }

@@ -2,9 +2,13 @@
 //!
 //! Values are bool, i32, u32 or f32. There are no pointers: memory is an array and an index.
 
+mod matrix;
+
 use std::fmt;
 
 use tilewright_graph::{BinaryOp, DType};
+
+pub use self::matrix::{Extent, Left, Matrix, Place, Tile, TileMap};
 
 /// An SSA value, visible from its definition to the end of the enclosing body. Operands have lower numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,6 +81,8 @@ pub enum Operation {
     Binary(BinaryOp, Value, Value),
     /// `a * b + c`, rounded once.
     Fma(Value, Value, Value),
+    /// Two floats rounded to f16 or bf16, the first in a word's low half. It needs [`crate::MatrixUnit`]'s support.
+    Pack(DType, Value, Value),
     /// The second value where the first holds, else the third.
     Select(Value, Value, Value),
     /// The value in the thread whose index differs by this xor mask. The whole subgroup must take part.
@@ -88,7 +94,7 @@ impl Operation {
     pub fn operands(self) -> impl Iterator<Item = Value> {
         let values = match self {
             Operation::Unary(_, a) | Operation::Shuffle(a, _) => [Some(a), None, None],
-            Operation::Binary(_, a, b) => [Some(a), Some(b), None],
+            Operation::Binary(_, a, b) | Operation::Pack(_, a, b) => [Some(a), Some(b), None],
             Operation::Fma(a, b, c) | Operation::Select(a, b, c) => [Some(a), Some(b), Some(c)],
             _ => [None; 3],
         };
@@ -132,6 +138,10 @@ pub enum Statement {
     /// Runs the body for `counter` from `start` while it is below `end`.
     #[allow(missing_docs)]
     Loop { counter: Value, start: Value, end: Value, step: Value, body: Vec<Statement> },
+    /// The warps where the value holds run the body beside the others, and then end. It is in the outermost body.
+    Fork(Value, Vec<Statement>),
+    /// An instruction of the tensor cores or the copy engine.
+    Matrix(Matrix),
     /// Waits for the whole block, and orders its use of shared memory.
     Barrier,
     /// Lets the next launch start, as far as its own wait.
@@ -148,7 +158,8 @@ impl Statement {
             Statement::Let(_, operation) => operation.operands().collect(),
             Statement::Load(_, access) => address(access).collect(),
             Statement::Store(values, access) => address(access).chain(values.iter().copied()).collect(),
-            Statement::Set(_, value) | Statement::If(value, _) => vec![*value],
+            Statement::Set(_, value) | Statement::If(value, _) | Statement::Fork(value, _) => vec![*value],
+            Statement::Matrix(instruction) => instruction.operands(),
             Statement::Loop { start, end, step, .. } => vec![*start, *end, *step],
             Statement::Barrier | Statement::Release | Statement::Wait => vec![],
         }
@@ -159,6 +170,7 @@ impl Statement {
         match self {
             Statement::Let(value, _) => std::slice::from_ref(value),
             Statement::Load(values, _) => values,
+            Statement::Matrix(Matrix::LoadFragment { words, .. }) => words,
             _ => &[],
         }
     }
@@ -166,7 +178,7 @@ impl Statement {
     /// The statements inside it.
     pub fn body(&self) -> &[Statement] {
         match self {
-            Statement::If(_, body) | Statement::Loop { body, .. } => body,
+            Statement::If(_, body) | Statement::Fork(_, body) | Statement::Loop { body, .. } => body,
             _ => &[],
         }
     }
@@ -181,6 +193,8 @@ pub struct Kernel {
     pub threads: u32,
     /// Each buffer's element size in bytes, and its usage.
     pub buffers: Vec<(u32, Usage)>,
+    /// The copy engine's views of buffers.
+    pub maps: Vec<TileMap>,
     /// The number of scalar arguments.
     pub arguments: usize,
     /// The words in each shared array.
@@ -194,6 +208,25 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// The byte at which each shared array starts, and last the size of all. Large ones are aligned for the copy engine.
+    pub fn shared_offsets(&self) -> Vec<u32> {
+        let mut offsets = vec![0u32];
+        for words in &self.shared {
+            let start = offsets.pop().unwrap_or(0).next_multiple_of(if *words >= 256 && !self.maps.is_empty() {
+                1024
+            } else {
+                16
+            });
+            offsets.extend([start, start + 4 * words]);
+        }
+        offsets
+    }
+
+    /// The shared memory that a block needs.
+    pub fn shared_bytes(&self) -> u32 {
+        self.shared_offsets()[self.shared.len()]
+    }
+
     /// The bytes in one element of an array.
     pub fn element_bytes(&self, memory: Memory) -> u32 {
         match memory {
@@ -240,6 +273,7 @@ impl fmt::Display for Kernel {
                     Statement::Store(values, access) => writeln!(f, "{access} = {}", names(values))?,
                     Statement::Set(variable, value) => writeln!(f, "var{variable} = {value}")?,
                     Statement::If(condition, _) => writeln!(f, "if {condition}")?,
+                    Statement::Fork(condition, _) => writeln!(f, "fork {condition}")?,
                     Statement::Loop { counter, start, end, step, .. } => {
                         writeln!(f, "for {counter} in {start}..{end} by {step}")?;
                     }
