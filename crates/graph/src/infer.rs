@@ -49,8 +49,8 @@ impl Op {
                 Type::new(x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect::<Vec<_>>())
             }
             (Op::Broadcast(shape), [x]) => {
-                let fits =
-                    shape.len() == x.shape().len() && x.shape().iter().zip(shape).all(|(a, b)| a == b || *a == 1);
+                let fits = shape.len() >= x.shape().len()
+                    && x.shape().iter().rev().zip(shape.iter().rev()).all(|(a, b)| a == b || *a == 1);
                 ensure!(fits, "cannot broadcast {x} to {shape:?}");
                 Type::new(x.dtype(), &shape[..])
             }

@@ -64,7 +64,10 @@ impl Lowering<'_> {
                 alias.view.strides = order.iter().map(|&axis| alias.view.strides[axis]).collect();
                 return Ok(alias);
             }
-            Op::Broadcast(_) => return Ok(self.aliases[operands[0]].clone()),
+            Op::Broadcast(_) => {
+                let Alias { value, view } = &self.aliases[operands[0]];
+                return Ok(Alias { value: *value, view: view.with_rank(shape.len()) });
+            }
             &Op::Slice { axis, start, len, step } => {
                 let mut alias = self.aliases[operands[0]].clone();
                 alias.view.offset += start * alias.view.strides[axis];

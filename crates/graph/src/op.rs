@@ -34,7 +34,7 @@ pub enum Op {
     Reshape(Vec<usize>),
     /// Axis `i` of the result is axis `order[i]` of the operand.
     Permute(Vec<usize>),
-    /// Repeats axes of size 1.
+    /// Repeats axes of size 1, and adds leading ones.
     Broadcast(Vec<usize>),
     /// `len` elements along one axis, from `start`, `step` apart.
     #[allow(missing_docs)]

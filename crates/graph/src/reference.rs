@@ -77,7 +77,7 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
             let strides = order.iter().map(|&axis| source().strides[axis]).collect();
             x[0][View { offset: 0, strides }.position(shape, i)]
         }
-        Op::Broadcast(_) => x[0][source().position(shape, i)],
+        Op::Broadcast(_) => x[0][source().with_rank(shape.len()).position(shape, i)],
         &Op::Slice { axis, start, step, .. } => {
             let (outer, along, inner, len) = around(axis);
             x[0][(outer * types[0].shape()[axis] + start + along * step) * len + inner]

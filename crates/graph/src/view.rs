@@ -21,6 +21,11 @@ impl View {
         View { offset: 0, strides }
     }
 
+    /// The same, repeated along as many new leading axes as make `rank`.
+    pub(crate) fn with_rank(&self, rank: usize) -> View {
+        View { offset: self.offset, strides: [&vec![0; rank - self.strides.len()][..], &self.strides].concat() }
+    }
+
     /// The step along the last axis.
     pub fn column_stride(&self) -> usize {
         self.strides.last().copied().unwrap_or(0)

@@ -167,10 +167,10 @@ impl Decoder {
             }
             let attended =
                 q.rope(&rotation).paged_attention(&k.rope(&rotation), &v, pool, pages, (head_dim as f32).powf(-0.5));
-            x = x + layer.o.apply(&attended.reshape([count, heads * head_dim]));
+            x += layer.o.apply(&attended.reshape([count, heads * head_dim]));
 
             let h = x.rms_norm(&layer.feed_forward_norm, norm_epsilon);
-            x = x + layer.down.apply(&(layer.gate.apply(&h).silu() * layer.up.apply(&h)));
+            x += layer.down.apply(&(layer.gate.apply(&h).silu() * layer.up.apply(&h)));
         }
         let logits = x.take(wanted).rms_norm(&self.norm, norm_epsilon).linear(&self.output);
         Ok(logits.check().map(|()| logits)?)

@@ -20,4 +20,5 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(bool => Bool, i32 => I32, u32 => U32, f16 => F16, bf16 => BF16, f32 => F32);
+elements!(bool => Bool, u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64, i64 => I64);
+elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);

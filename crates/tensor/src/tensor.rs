@@ -59,18 +59,6 @@ impl Tensor {
         })
     }
 
-    /// A tensor with one value everywhere.
-    #[track_caller]
-    pub fn full(dtype: DType, shape: impl AsRef<[usize]>, value: f64) -> Tensor {
-        Tensor::apply(Op::Const(dtype, dtype.word(value)), &[]).broadcast(shape)
-    }
-
-    /// The u32 values from 0 up to `count`.
-    #[track_caller]
-    pub fn arange(count: usize) -> Tensor {
-        Tensor::apply(Op::Iota(count), &[])
-    }
-
     /// An input of a [`crate::Program`]: it has a type and a shape, and gets its values in each run.
     #[track_caller]
     pub fn placeholder(dtype: DType, shape: impl Into<Vec<usize>>) -> Tensor {

@@ -2,7 +2,7 @@
 
 use super::Fuser;
 use crate::expr::ExprBuilder;
-use crate::{BinaryOp, Expr, Map, Matmul, TermId, TermOp, UnaryOp, View, Work};
+use crate::{BinaryOp, Expr, Map, Matmul, TermId, TermOp, Tiling, UnaryOp, View, Work};
 
 impl Fuser<'_> {
     /// Inlines each map that one step reads, or that is free to repeat. Going backwards, a value that is used
@@ -46,8 +46,9 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
             reader.expr.terms.iter_mut().filter_map(|term| term.op.view_mut()).for_each(|view| view.strides.push(0));
             into(&mut reader.expr)
         })?,
-        Work::Matmul(Matmul { a, branches, .. }) => {
-            if a.rows() <= Matmul::MAX_FUSED_ROWS && is_cheap(&map.expr) {
+        Work::Matmul(Matmul { a, branches, tiling }) => {
+            // An engine that the caller requires may need a plain load.
+            if *tiling == Tiling::default() && a.rows() <= Matmul::MAX_FUSED_ROWS && is_cheap(&map.expr) {
                 into(a)?;
             }
             if !map.expr.is_row_wise() {

@@ -1,48 +1,60 @@
-//! The operations that models are made of.
+//! Functions of whole rows, each one node of the graph. They work in f32, or f64, and keep the tensor's type.
 
-use tilewright_graph::{DType, Op, RowFunction, UnaryOp};
+use tilewright_graph::{Op, RowFunction};
 
-use crate::Tensor;
-
-/// The last position at which a [`Rotation`] is accurate.
-pub const MAX_POSITION: usize = tilewright_graph::math::MAX_ANGLE;
-
-/// The cosines and sines by which RoPE turns each token's heads, for all layers to share.
-#[derive(Clone, Debug)]
-pub struct Rotation {
-    cos: Tensor,
-    sin: Tensor,
-}
-
-impl Rotation {
-    /// For tokens at `positions`, up to [`MAX_POSITION`], and heads whose values `i` and `i + frequencies.len()` turn
-    /// together by `frequencies[i]` radians a position.
-    #[track_caller]
-    pub fn new(positions: &Tensor, frequencies: &[f32]) -> Rotation {
-        let (tokens, dim) = (positions.count(), 2 * frequencies.len());
-        // The first half turns backwards, which gives its sines the sign that the rotation needs.
-        let signed = frequencies.iter().map(|frequency| -frequency).chain(frequencies.iter().copied());
-        let positions = positions.cast(DType::F32).reshape([tokens, 1, 1]).broadcast([tokens, 2, 1]);
-        let angles = positions * Tensor::from_vec(signed.collect(), [dim]);
-        let is_sine = Tensor::arange(2).reshape([2, 1]).cast(DType::Bool);
-        let table = is_sine.select(&angles.unary(UnaryOp::Sin), &angles.unary(UnaryOp::Cos));
-        Rotation { cos: table.slice(1, 0..1), sin: table.slice(1, 1..2) }
-    }
-}
+use crate::{Operand, Tensor};
 
 impl Tensor {
-    /// Divides each row by the root of its mean square plus `epsilon`, and multiplies by `weight`.
+    /// `exp(x) / sum(exp(x))` along an axis.
     #[track_caller]
-    pub fn rms_norm(&self, weight: &Tensor, epsilon: f32) -> Tensor {
-        Tensor::apply(Op::Rows(RowFunction::RmsNorm(epsilon.to_bits())), &[self, &weight.broadcast(self.shape())])
+    pub fn softmax(&self, axis: isize) -> Tensor {
+        self.along(axis, RowFunction::Softmax)
     }
 
-    /// Turns the heads of `[tokens, heads, dim]` by their tokens' positions.
+    /// The logarithm of [`Tensor::softmax`], which does not underflow.
     #[track_caller]
-    pub fn rope(&self, rotation: &Rotation) -> Tensor {
-        Tensor::apply(
-            Op::Rows(RowFunction::Rope(self.shape().last().map_or(1, |width| width / 2))),
-            &[self, &rotation.cos.broadcast(self.shape()), &rotation.sin.broadcast(self.shape())],
-        )
+    pub fn log_softmax(&self, axis: isize) -> Tensor {
+        self.along(axis, RowFunction::LogSoftmax)
+    }
+
+    /// Divides each row by the root of its mean square plus `epsilon`, and multiplies by `weight`.
+    #[track_caller]
+    pub fn rms_norm(&self, weight: impl Into<Operand>, epsilon: f32) -> Tensor {
+        let x = self.cast(self.float_type());
+        Tensor::apply(Op::Rows(RowFunction::RmsNorm(epsilon.to_bits())), &[&x, &x.companion(weight.into())])
+    }
+
+    /// Takes each row's mean from it, divides by the root of its variance plus `epsilon`, multiplies by `weight` and
+    /// adds `bias`.
+    ///
+    /// ```
+    /// # use tilewright_tensor::Tensor;
+    /// assert_eq!(Tensor::from([3f32, 7.0]).layer_norm(1, 0, 0.0).to_vec::<f32>()?, [-1.0, 1.0]);
+    /// # Ok::<(), tilewright_tensor::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn layer_norm(&self, weight: impl Into<Operand>, bias: impl Into<Operand>, epsilon: f32) -> Tensor {
+        let x = self.cast(self.float_type());
+        let operands = [&x, &x.companion(weight.into()), &x.companion(bias.into())];
+        Tensor::apply(Op::Rows(RowFunction::LayerNorm(epsilon.to_bits())), &operands)
+    }
+
+    #[track_caller]
+    fn along(&self, axis: isize, function: RowFunction) -> Tensor {
+        match self.axis(axis) {
+            None => self.no_axis(axis),
+            Some(index) if index + 1 < self.rank() => self.transpose(axis, -1).along(-1, function).transpose(axis, -1),
+            Some(_) => Tensor::apply(Op::Rows(function), &[&self.cast(self.float_type())]),
+        }
+    }
+
+    /// Another operand of a function of these rows: of their shape, and computed in their type.
+    #[track_caller]
+    pub(super) fn companion(&self, operand: Operand) -> Tensor {
+        match operand {
+            Operand::Tensor(other) if other.dtype().computed() == self.dtype().computed() => other,
+            other => other.tensor(self.dtype().computed()),
+        }
+        .broadcast(self.shape())
     }
 }

@@ -58,8 +58,7 @@ fn attention_remembers_earlier_tokens_and_guards_its_pool() {
     let attend = |position, value: f32| {
         let pages =
             Pages { tables: words(&[0], &[1, 1]), sequences: words(&[0], &[1]), positions: words(&[position], &[1]) };
-        let (zeros, value) =
-            (Tensor::full(DType::F32, [1, 1, 2], 0.0), Tensor::full(DType::F32, [1, 1, 2], value.into()));
+        let (zeros, value) = (Tensor::full(DType::F32, [1, 1, 2], 0.0), Tensor::full(DType::F32, [1, 1, 2], value));
         zeros.paged_attention(&zeros, &value, &pool, &pages, 1.0)
     };
     assert_eq!(attend(0, 2.0).to_vec::<f32>().unwrap(), [2.0; 2]);

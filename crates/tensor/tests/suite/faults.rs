@@ -18,7 +18,7 @@ fn half_precision_sums_do_not_overflow(device: &Device) {
 
 fn constants_keep_their_bits(device: &Device) {
     for value in [1.0 / 3.0, f32::INFINITY, f32::NAN, -0.0, 1e-42] {
-        assert_eq!(on(device, Tensor::full(DType::F32, [1], value.into()))[0].to_bits(), value.to_bits());
+        assert_eq!(on(device, Tensor::full(DType::F32, [1], value))[0].to_bits(), value.to_bits());
     }
 }
 
