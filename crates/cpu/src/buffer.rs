@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tilewright_graph::{Buffer, Error, HostBytes, Result};
+use tilewright_graph::{Buffer, Error, HostBytes, Result, ensure};
 
 use crate::kernels::Packing;
 use crate::memory::{Block, Region};
@@ -40,24 +40,34 @@ impl Data {
         buffer.downcast_ref().ok_or_else(|| Error::Invalid("a buffer belongs to another device".into()))
     }
 
-    fn new(plain: Plain) -> Data {
-        Data(Mutex::new(Forms { plain: Some(Arc::new(plain)), packed: Vec::new() }))
+    pub fn new(plain: Arc<Plain>) -> Data {
+        Data(Mutex::new(Forms { plain: Some(plain), packed: Vec::new() }))
     }
 
     pub fn owning(block: Block) -> Data {
-        Data::new(Plain::Owned(block))
+        Data::new(Arc::new(Plain::Owned(block)))
     }
 
     /// Uses the bytes where they are, unless they are misaligned, as tensors in some files are.
     pub fn borrowing(host: Arc<dyn HostBytes>) -> Result<Data> {
         let bytes = host.bytes();
-        if bytes.as_ptr().cast::<u32>().is_aligned() {
-            return Ok(Data::new(Plain::Borrowed(host)));
+        // Bytes that cannot be 64-bit values need no more than a word's alignment.
+        if bytes.as_ptr().addr().is_multiple_of(if bytes.len().is_multiple_of(8) { 8 } else { 4 }) {
+            return Ok(Data::new(Arc::new(Plain::Borrowed(host))));
         }
         let mut block = Block::dense(bytes.len())?;
         block.as_mut().copy_from_slice(bytes);
         host.release(0..bytes.len());
         Ok(Data::owning(block))
+    }
+
+    /// The elements, for a run that replaces them all. Packed forms of the old ones are dropped.
+    pub fn overwrite(&self) -> Result<Arc<Plain>> {
+        let mut forms = self.0.lock();
+        let plain = forms.plain()?;
+        ensure!(matches!(*plain, Plain::Owned(_)), "a result cannot be written into memory that the host owns");
+        forms.packed.clear();
+        Ok(plain)
     }
 
     pub fn plain(&self) -> Result<Arc<Plain>> {

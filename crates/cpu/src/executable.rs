@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tilewright_graph::{ALIGNMENT, Buffer, Executable, Place, Plan, Replay, Result};
+use tilewright_graph::{ALIGNMENT, Buffer, Engine, Executable, Place, Plan, Replay, Result, Work};
 
 use crate::Context;
 use crate::buffer::{Data, Plain};
@@ -23,15 +23,15 @@ pub struct Compiled {
 struct Frame {
     steps: Vec<Io>,
     feeds: Vec<Region>,
-    outputs: Vec<Block>,
+    outputs: Vec<Arc<Plain>>,
     /// The owners of the other regions.
     _held: Vec<Arc<Plain>>,
 }
 
 impl Compiled {
-    pub fn new(context: Arc<Context>, plan: Arc<Plan>) -> Compiled {
-        let kernels: Vec<_> =
-            plan.steps.iter().map(|step| kernels::choose(&plan, step, context.isa, context.threads)).collect();
+    pub fn new(context: Arc<Context>, plan: Arc<Plan>) -> Result<Compiled> {
+        let kernels = plan.steps.iter().map(|step| kernels::choose(&plan, step, context.isa, context.threads));
+        let kernels: Vec<_> = kernels.collect::<Result<_>>()?;
         let (mut phases, mut tasks) = (Vec::new(), Vec::new());
         for (step, kernel) in kernels.iter().enumerate() {
             for (phase, count) in kernel.phases().into_iter().enumerate().filter(|&(_, count)| count > 0) {
@@ -40,10 +40,10 @@ impl Compiled {
             }
         }
         let scratch_bytes = kernels.iter().map(|kernel| kernel.scratch_words() * 4).max().unwrap_or(0);
-        Compiled { context, plan, kernels, phases, tasks, scratch_bytes }
+        Ok(Compiled { context, plan, kernels, phases, tasks, scratch_bytes })
     }
 
-    fn frame(&self, inputs: &[Option<Buffer>], pool: &mut Pool) -> Result<Frame> {
+    fn frame(&self, inputs: &[Option<Buffer>], into: &[Buffer], pool: &mut Pool) -> Result<Frame> {
         let plan = &self.plan;
         let mut held = Vec::new();
         let mut hold = |plain: Arc<Plain>| {
@@ -55,7 +55,9 @@ impl Compiled {
         let (shared_at, shared_bytes) =
             (plan.arena_bytes.next_multiple_of(ALIGNMENT), self.kernels.iter().map(|k| k.shared_bytes()).max());
         let arena = hold(own(shared_at + shared_bytes.unwrap_or(0))?);
-        let outputs: Vec<_> = plan.outputs.iter().map(|ty| Block::dense(ty.bytes())).collect::<Result<_>>()?;
+        let given = into.iter().map(|buffer| Data::of(buffer)?.overwrite());
+        let outputs = given.chain(plan.outputs.iter().skip(into.len()).map(|ty| own(ty.bytes())));
+        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
         let mut fed = vec![Region::EMPTY; inputs.len()];
         let mut feeds = Vec::new();
         for index in (0..inputs.len()).filter(|&index| inputs[index].is_none()) {
@@ -104,19 +106,20 @@ impl Compiled {
 }
 
 impl Executable for Compiled {
-    fn engines(&self) -> Vec<tilewright_graph::Engine> {
-        todo!()
+    fn engines(&self) -> Vec<Engine> {
+        self.plan.steps.iter().filter(|step| matches!(step.work, Work::Matmul(_))).map(|_| Engine::Simd).collect()
     }
 
-    fn run(&self, inputs: &[Buffer], _into: &[Buffer]) -> Result<Vec<Buffer>> {
+    fn run(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Vec<Buffer>> {
         let pool = &mut *self.context.pool.lock();
-        let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), pool)?;
+        let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), into, pool)?;
         self.execute(&frame, pool)?;
-        Ok(frame.outputs.into_iter().map(|block| Arc::new(Data::owning(block)) as Buffer).collect())
+        let new = frame.outputs.into_iter().skip(into.len()).map(|plain| Arc::new(Data::new(plain)) as Buffer);
+        Ok(into.iter().cloned().chain(new).collect())
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
-        let frame = self.frame(inputs, &mut self.context.pool.lock())?;
+        let frame = self.frame(inputs, &[], &mut self.context.pool.lock())?;
         Ok(Box::new(Bound { compiled: self, frame }))
     }
 }
@@ -133,7 +136,9 @@ impl Replay for Bound {
             unsafe { region.get_mut(0, bytes.len()) }.copy_from_slice(bytes);
         }
         self.compiled.execute(&self.frame, &mut self.compiled.context.pool.lock())?;
-        self.frame.outputs.iter_mut().zip(outputs).for_each(|(block, bytes)| bytes.copy_from_slice(block.as_mut()));
+        for (plain, bytes) in self.frame.outputs.iter().zip(outputs) {
+            bytes.copy_from_slice(plain.region().get(0, bytes.len()));
+        }
         Ok(())
     }
 }

@@ -1,50 +1,107 @@
-use tilewright_graph::Map;
+//! Stores expressions, tile by tile.
 
-use super::program::Program;
-use super::{Io, Kernel, part, store};
+use tilewright_graph::{Expr, Map, Part, View};
+
+use super::program::{Program, Tile};
+use super::{Io, Kernel, part, tasks_for};
 use crate::Isa;
+use crate::memory::Region;
 use crate::pool::Scratch;
 
-/// Terms times elements that are worth handing to another thread.
-const MIN_TASK: usize = 32 << 10;
+/// An expression and where its values go.
+pub struct Piece {
+    pub program: Program,
+    target: View,
+    /// The rows whose places in the target are evenly spaced, and their spacing.
+    band: usize,
+    pitch: usize,
+}
 
-/// Stores an expression, stretch by stretch.
+impl Piece {
+    /// Dense values, or one for each row.
+    pub fn dense(expr: &Expr, per_row: bool, isa: Isa) -> Piece {
+        let program = if per_row { Program::per_row(expr, isa) } else { Program::tiled(expr, isa) };
+        let pitch = if per_row { 1 } else { expr.width() };
+        Piece { program, target: View::dense(&[expr.outer_dims(), &[pitch]].concat()), band: expr.rows(), pitch }
+    }
+
+    fn placed(Part { expr, target }: &Part, isa: Isa) -> Piece {
+        let mut axes = expr.outer_dims().iter().zip(&target.strides).rev().filter(|(size, _)| **size > 1).peekable();
+        let (mut band, pitch) = (1, axes.peek().map_or(0, |(_, stride)| **stride));
+        while let Some((size, _)) = axes.next_if(|(_, stride)| **stride == band * pitch) {
+            band *= size;
+        }
+        Piece { program: Program::tiled(expr, isa), target: target.clone(), band, pitch }
+    }
+
+    /// Tiles down a band, and along a row.
+    fn grid(&self) -> [usize; 2] {
+        [self.band.div_ceil(self.program.height), self.program.expr.width().div_ceil(self.program.stretch)]
+    }
+
+    fn tiles(&self) -> usize {
+        self.program.expr.rows() / self.band * self.grid()[0] * self.grid()[1]
+    }
+
+    pub fn tasks(&self, threads: usize) -> usize {
+        tasks_for(&self.program.expr, threads).min(self.tiles())
+    }
+
+    /// Stores the `task`th of `tasks` shares of the tiles.
+    pub fn run(&self, [task, tasks]: [usize; 2], io: &Io, to: Region, scratch: &mut [u32]) {
+        let (Program { expr, height, stretch, .. }, [down, along]) = (&self.program, self.grid());
+        for index in part(self.tiles(), tasks, task) {
+            let (band, row, column) =
+                (index / along / down * self.band, index / along % down * height, index % along * stretch);
+            let rows = band + row..band + self.band.min(row + height);
+            // SAFETY: each tile belongs to one task, and pieces do not overlap.
+            unsafe { self.store(&Tile { rows, columns: column..expr.width().min(column + stretch) }, io, to, scratch) };
+        }
+    }
+
+    /// # Safety
+    /// No other task of the phase touches the tile's place in `to`.
+    pub unsafe fn store(&self, tile: &Tile, io: &Io, to: Region, scratch: &mut [u32]) {
+        let first = self.target.position(self.program.expr.outer_dims(), tile.rows.start) + tile.columns.start;
+        // SAFETY: the caller's.
+        unsafe { self.program.store((&io.inputs).into(), tile, scratch, to, [first, self.pitch]) };
+    }
+}
+
+/// Fills an output with pieces.
 pub struct MapKernel {
-    program: Program,
-    per_row: bool,
-    isa: Isa,
-    stretches_per_row: usize,
-    tasks: usize,
+    pieces: Vec<Piece>,
+    /// Each task's piece, its number among that piece's tasks, and their count.
+    tasks: Vec<(usize, [usize; 2])>,
 }
 
 impl MapKernel {
     pub fn new(map: &Map, isa: Isa, threads: usize) -> Self {
-        let (expr, program) = (&map.expr, Program::new(&map.expr, isa));
-        let stretches_per_row = expr.width().div_ceil(program.stretch);
-        let work = (expr.rows() * expr.width()).saturating_mul(expr.terms.len());
-        let tasks = (work / MIN_TASK).clamp(1, (expr.rows() * stretches_per_row).min(4 * threads));
-        MapKernel { program, per_row: map.per_row, isa, stretches_per_row, tasks }
+        MapKernel::of(vec![Piece::dense(&map.expr, map.per_row, isa)], threads)
+    }
+
+    pub fn assembling(parts: &[Part], isa: Isa, threads: usize) -> Self {
+        MapKernel::of(parts.iter().map(|part| Piece::placed(part, isa)).collect(), threads)
+    }
+
+    fn of(pieces: Vec<Piece>, threads: usize) -> Self {
+        let counts = pieces.iter().map(|piece| piece.tasks(threads)).enumerate();
+        let tasks = counts.flat_map(|(piece, count)| (0..count).map(move |task| (piece, [task, count]))).collect();
+        MapKernel { pieces, tasks }
     }
 }
 
 impl Kernel for MapKernel {
     fn phases(&self) -> Vec<usize> {
-        vec![self.tasks]
+        vec![self.tasks.len()]
     }
 
     fn scratch_words(&self) -> usize {
-        self.program.scratch_words()
+        self.pieces.iter().map(|piece| piece.program.scratch_words()).max().unwrap_or(0)
     }
 
     fn run(&self, _: usize, task: usize, io: &Io, scratch: &mut Scratch) {
-        let Program { expr, stretch, .. } = &self.program;
-        for index in part(expr.rows() * self.stretches_per_row, self.tasks, task) {
-            let (row, start) = (index / self.stretches_per_row, index % self.stretches_per_row * stretch);
-            let words =
-                self.program.run(&io.inputs, row, start..expr.width().min(start + stretch), scratch.block.as_mut());
-            let (first, words) = if self.per_row { (row, &words[..1]) } else { (row * expr.width() + start, words) };
-            // SAFETY: each stretch belongs to one task, and a row that is reduced is one stretch.
-            unsafe { store(self.isa, io.outputs[0], expr.dtype(), first, words) };
-        }
+        let (piece, share) = self.tasks[task];
+        self.pieces[piece].run(share, io, io.outputs[0], scratch.block.as_mut());
     }
 }

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 use fearless_simd::dispatch;
-use tilewright_graph::{Expr, Matmul, TermOp};
+use tilewright_graph::{Expr, Matmul, TermOp, View};
 
 use super::micro::{self, CHUNK};
-use super::program::{Products, Program};
-use super::{Io, Kernel, Packing, carve, carved, pieces, store};
+use super::program::{Program, Sources, Tile};
+use super::{Io, Kernel, Packing, carve, carved, pieces};
 use crate::Isa;
 use crate::memory::Region;
 use crate::pool::Scratch;
@@ -44,6 +44,7 @@ struct Branch {
 struct Matrix {
     input: usize,
     packing: Packing,
+    first_panels: View,
     home: Home,
 }
 
@@ -64,19 +65,23 @@ struct Task {
 
 impl MatmulKernel {
     pub fn new(matmul: &Matmul, is_weight: impl Fn(usize) -> bool, isa: Isa, threads: usize) -> Self {
-        let (m, depth, width, tile) =
-            (matmul.a.rows(), matmul.a.width(), 2 * isa.lanes(), micro::max_rows(isa.lanes()));
+        let (m, depth, width, tile) = (matmul.m(), matmul.a.width(), 2 * isa.lanes(), micro::max_rows(isa.lanes()));
         let (mut weights, mut shared_bytes, mut unpacked, mut branches) = (0.., 0, Vec::new(), Vec::new());
         for (b, branch) in matmul.branches.iter().enumerate() {
             let matrices = branch.matrices.iter().enumerate().map(|(index, matrix)| {
                 let (input, packing) = Packing::of(matrix, width);
                 if is_weight(input) {
-                    return Matrix { input, packing, home: Home::Weight(weights.next().unwrap_or(0)) };
+                    return Matrix {
+                        input,
+                        first_panels: packing.first_panels(),
+                        packing,
+                        home: Home::Weight(weights.next().unwrap_or(0)),
+                    };
                 }
                 let home = Home::Shared(shared_bytes);
                 shared_bytes += packing.bytes();
                 unpacked.extend((0..packing.panels()).map(|panel| (b, index, panel)));
-                Matrix { input, packing, home }
+                Matrix { input, first_panels: packing.first_panels(), packing, home }
             });
             branches.push(Branch { matrices: matrices.collect(), epilogue: Program::new(&branch.epilogue, isa) });
         }
@@ -113,8 +118,10 @@ impl MatmulKernel {
             }
             for row in 0..height.min(rows.len() - first) {
                 for columns in pieces(0..depth, self.a.stretch) {
-                    let (whole, rest) =
-                        self.a.run(&io.inputs, rows.start + first + row, columns.clone(), scratch).as_chunks();
+                    let (whole, rest) = self
+                        .a
+                        .run(&io.inputs, &Tile::row(rows.start + first + row, columns.clone()), scratch)
+                        .as_chunks();
                     let at = |chunk: usize| (columns.start / CHUNK + chunk) * height + row;
                     whole.iter().enumerate().for_each(|(chunk, words)| tile[at(chunk)] = *words);
                     if !rest.is_empty() {
@@ -134,11 +141,13 @@ impl MatmulKernel {
             self.stage(task.rows.clone(), io, block, rest);
         }
         let (block, pitch): (&[f32], _) = (cast_slice(block), self.block_rows * STRIP);
+        let (batch_dims, m) = self.a.expr.outer_dims().split_at(self.a.expr.dims.len() - 2);
         for strip in pieces(task.columns.clone(), STRIP) {
             for (matrix, sums) in branch.matrices.iter().zip(sums.chunks_mut(pitch)) {
-                let packed = matrix.packed(io);
+                let (packed, first_panel) =
+                    (matrix.packed(io), matrix.first_panels.position(batch_dims, task.rows.start / m[0]));
                 for column in strip.clone().step_by(width) {
-                    let panel = matrix.packing.panel(&packed, column / width);
+                    let panel = matrix.packing.panel(&packed, first_panel + column / width);
                     for (first, height) in self.tiles(task.rows.len()) {
                         let (a, out) = (&block[first * depth..], &mut sums[first * STRIP + column - strip.start..]);
                         dispatch!(self.isa.0, simd => micro::tile(simd, matrix.packing.dtype, height, a, panel, out, STRIP));
@@ -147,12 +156,11 @@ impl MatmulKernel {
             }
             let expr = &branch.epilogue.expr;
             for row in task.rows.clone() {
-                let products = Products { sums: cast_slice(&sums[(row - task.rows.start) * STRIP..]), pitch };
-                let words = branch.epilogue.run_with(&io.inputs, products, row, strip.clone(), rest);
+                let products = (cast_slice(&sums[(row - task.rows.start) * STRIP..]), [pitch, STRIP]);
+                let (sources, tile) = (Sources { inputs: &io.inputs, products }, Tile::row(row, strip.clone()));
+                let place = [row * expr.width() + strip.start, expr.width()];
                 // SAFETY: tasks cover disjoint rows and columns of each output.
-                unsafe {
-                    store(self.isa, io.outputs[task.branch], expr.dtype(), row * expr.width() + strip.start, words)
-                };
+                unsafe { branch.epilogue.store(sources, &tile, rest, io.outputs[task.branch], place) };
             }
         }
     }
@@ -172,7 +180,7 @@ fn tasks(matmul: &Matmul, block_rows: usize, width: usize, threads: usize) -> Ve
     let all_columns: usize = matmul.branches.iter().map(|branch| branch.epilogue.width() * branch.matrices.len()).sum();
     let mut left = matmul.a.rows() * all_columns;
     let mut tasks = Vec::new();
-    for rows in pieces(0..matmul.a.rows(), block_rows) {
+    for rows in pieces(0..matmul.a.rows(), matmul.m()).flat_map(|matrix| pieces(matrix, block_rows)) {
         for (index, branch) in matmul.branches.iter().enumerate() {
             let (n, per_column, mut start) = (branch.epilogue.width(), rows.len() * branch.matrices.len(), 0);
             while start < n {

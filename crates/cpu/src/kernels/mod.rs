@@ -1,18 +1,26 @@
 //! The kernels: one for each kind of step.
 
 mod attention;
+mod fold;
+mod lines;
 mod map;
 mod matmul;
 mod micro;
 mod pack;
 mod pick;
 mod program;
-mod rows;
+mod scan;
+mod scatter;
+mod softmax;
+mod sort;
+mod threshold;
+mod transpose;
 
 use std::ops::Range;
 
-use tilewright_graph::{DType, Plan, Role, Step, Work};
+use tilewright_graph::{DType, Engine, Error, Expr, Plan, Result, Role, Step, Tiling, Work, cast, ensure};
 
+use self::attention::AttentionKernel;
 pub use self::pack::Packing;
 use crate::Isa;
 use crate::memory::Region;
@@ -49,17 +57,72 @@ pub trait Kernel: Send + Sync {
     fn run(&self, phase: usize, task: usize, io: &Io, scratch: &mut Scratch);
 }
 
-pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Box<dyn Kernel> {
-    match &step.work {
+pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Result<Box<dyn Kernel>> {
+    Ok(match &step.work {
         Work::Map(work) => Box::new(map::MapKernel::new(work, isa, threads)),
+        Work::Assemble(parts) => Box::new(map::MapKernel::assembling(parts, isa, threads)),
         Work::Matmul(work) => {
+            let Tiling { engine, tile } = work.tiling;
+            if let Some(engine) = engine {
+                ensure!(engine == Engine::Simd, "the CPU has no {engine:?} engine: it has only Simd");
+            }
+            if let Some([rows, columns]) = tile {
+                let why = format!("the CPU has no tile of {rows}x{columns}: its Simd engine chooses its own tiles");
+                return Err(Error::Invalid(why));
+            }
             let is_weight = |input: usize| plan.values[step.inputs[input]].role == Role::Weight;
             Box::new(matmul::MatmulKernel::new(work, is_weight, isa, threads))
         }
-        Work::PagedAttention(work) => Box::new(attention::AttentionKernel::new(work, isa, threads)),
+        Work::Scan(work) => Box::new(scan::ScanKernel::new(work, isa, threads)),
+        Work::Scatter(work) => Box::new(scatter::ScatterKernel::new(work, isa, threads)),
+        Work::Sort(work) => Box::new(sort::SortKernel::new(work, isa, threads)),
+        Work::Threshold(work) => Box::new(threshold::ThresholdKernel::new(work, isa, threads)),
+        Work::Attention(work) => Box::new(AttentionKernel::new(attention::Dense::new(work, isa), isa, threads)),
+        Work::PagedAttention(work) => Box::new(AttentionKernel::new(attention::Paged::new(work, isa), isa, threads)),
         Work::Pick(work) => Box::new(pick::PickKernel::new(work, isa)),
-        _ => todo!(),
+    })
+}
+
+/// Evaluates `$body` with `$t` as the unsigned integer of `$size` bytes.
+macro_rules! by_size {
+    ($size:expr, $t:ident => $body:expr) => {
+        by_size!($size, $t => $body, 1 u8, 2 u16, 4 u32, _ u64)
+    };
+    ($size:expr, $t:ident => $body:expr, $($bytes:tt $integer:ty),*) => {
+        match $size {
+            $($bytes => {
+                type $t = $integer;
+                $body
+            })*
+        }
+    };
+}
+use by_size;
+
+/// The tasks that are worth making of a pass over an expression's space.
+fn tasks_for(expr: &Expr, threads: usize) -> usize {
+    /// Terms times elements that are worth handing to another thread.
+    const MIN_TASK: usize = 32 << 10;
+    let work = (expr.rows() * expr.width()).saturating_mul(expr.terms.len());
+    (work / MIN_TASK).clamp(1, if threads == 1 { 1 } else { 4 * threads })
+}
+
+/// Copies words with the caller's vectors, which for short runs beats a call.
+#[inline(always)]
+fn copy(from: &[u32], to: &mut [u32]) {
+    let (Some(last), 16..256) = (from.last_chunk::<16>(), from.len()) else { return to.copy_from_slice(from) };
+    let end = to.len() - 16;
+    for at in (0..end).step_by(16) {
+        // The barrier keeps the loop from becoming a call again.
+        let at = std::hint::black_box(at);
+        to[at..at + 16].copy_from_slice(&from[at..at + 16]);
     }
+    to[end..].copy_from_slice(last);
+}
+
+/// Converts words from one type to another.
+fn convert(isa: Isa, from: DType, to: DType, out: &mut [u32], words: &[u32]) {
+    fearless_simd::dispatch!(isa.0, _simd => cast(from, to, out, words));
 }
 
 /// The `index`th of `parts` nearly equal parts of `0..len`.
@@ -91,6 +154,6 @@ fn carved(words: usize) -> usize {
 /// No other task of the phase touches those elements.
 unsafe fn store(isa: Isa, to: Region, dtype: DType, first: usize, words: &[u32]) {
     // SAFETY: the caller's.
-    let bytes = unsafe { to.get_mut(first * dtype.size(), words.len() * dtype.size()) };
+    let bytes = unsafe { to.get_mut(first * dtype.size(), words.len() / dtype.words() * dtype.size()) };
     fearless_simd::dispatch!(isa.0, _simd => dtype.encode(words, bytes));
 }

@@ -1,10 +1,10 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
 use fearless_simd::dispatch;
-use tilewright_graph::{DType, Pick, math};
+use tilewright_graph::{DType, Pick, ReduceOp, math};
 
-use super::program::Program;
-use super::rows::{self, Softmax};
-use super::{Io, Kernel, carve, carved, part, pieces, store};
+use super::program::{Program, Tile};
+use super::softmax::Softmax;
+use super::{Io, Kernel, carve, carved, fold, part, pieces, store};
 use crate::Isa;
 use crate::pool::Scratch;
 
@@ -45,13 +45,13 @@ impl PickKernel {
         let for_scores = carve(&mut rest, self.scores.scratch_words());
         let mut best = Candidate { softmax: Softmax::EMPTY, ..Candidate::zeroed() };
         for stretch in pieces(columns.clone(), self.scores.stretch) {
-            let scores: &[f32] = cast_slice(self.scores.run(&io.inputs, row, stretch.clone(), for_scores));
-            let logits: &[f32] = cast_slice(self.logits.run(&io.inputs, row, stretch.clone(), rest));
+            let scores: &[f32] = cast_slice(self.scores.run(&io.inputs, &Tile::row(row, stretch.clone()), for_scores));
+            let logits: &[f32] = cast_slice(self.logits.run(&io.inputs, &Tile::row(row, stretch.clone()), rest));
             let weights = &mut weights[..logits.len()];
             weights.copy_from_slice(logits);
             let score = dispatch!(self.isa.0, _simd => {
                 best.softmax.absorb(weights);
-                rows::max(scores)
+                fold::line(ReduceOp::Max, scores) as f32
             });
             if stretch.start == columns.start || beats(score, best.score) {
                 let at = scores.iter().position(|&other| other == score || other.is_nan()).unwrap_or(0);

@@ -6,12 +6,15 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, f32x16};
 use tilewright_graph::{DType, math};
 
+use super::Problem;
+use crate::Isa;
 use crate::kernels::micro::{self, CHUNK, F32};
-use crate::kernels::rows::Softmax;
+use crate::kernels::softmax::Softmax;
+use crate::kernels::transpose::transpose;
 use crate::kernels::{carve, carved};
 
 /// Positions in a block.
@@ -21,16 +24,30 @@ const MAX_WIDTH: usize = 32;
 
 /// Queries of one sequence, with their running softmaxes.
 pub struct Queries {
-    count: usize,
-    /// The first position that each does not see.
-    pub ends: [u32; MAX_WIDTH],
+    pub count: usize,
+    /// The first position that each sees, and the first after it that it does not.
+    starts: [u32; MAX_WIDTH],
+    ends: [u32; MAX_WIDTH],
     max: [f32; MAX_WIDTH],
     total: [f32; MAX_WIDTH],
 }
 
 impl Queries {
-    pub fn new(count: usize) -> Self {
-        Queries { count, ends: [0; MAX_WIDTH], max: [Softmax::EMPTY.max; MAX_WIDTH], total: [0.0; MAX_WIDTH] }
+    pub fn new() -> Self {
+        let (starts, ends) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
+        Queries { count: 0, starts, ends, max: [Softmax::EMPTY.max; MAX_WIDTH], total: [0.0; MAX_WIDTH] }
+    }
+
+    pub fn push(&mut self, visible: Range<usize>) {
+        (self.starts[self.count], self.ends[self.count]) = (visible.start as u32, visible.end as u32);
+        self.count += 1;
+    }
+
+    /// The positions that any of them sees.
+    pub fn span(&self) -> Range<usize> {
+        let [starts, ends] =
+            [&self.starts, &self.ends].map(|edges| edges[..self.count].iter().map(|&edge| edge as usize));
+        starts.min().unwrap_or(0)..ends.max().unwrap_or(0)
     }
 
     pub fn softmax(&self, query: usize) -> Softmax {
@@ -38,110 +55,148 @@ impl Queries {
     }
 }
 
+/// The positions in a block, and from where to where in it each query sees.
+struct Seen {
+    len: usize,
+    starts: [u32; MAX_WIDTH],
+    ends: [u32; MAX_WIDTH],
+}
+
 /// A task's arrays. Heads are padded to whole chunks.
 pub struct Workspace<'a> {
-    dim: usize,
+    problem: &'a Problem,
+    isa: Isa,
     width: usize,
+    padded: [usize; 2],
     /// Scaled queries and their weighted sums: `[dim][width]` across lanes, else `[width][dim]`.
     q: &'a mut [f32],
     sums: &'a mut [f32],
     /// Keys, then values, as `[dim / CHUNK][BLOCK][CHUNK]`.
     cached: [&'a mut [f32]; 2],
     scores: &'a mut [f32],
+    /// A row for each query: its values on the way in, its mask for a block, and its result on the way out.
+    rows: &'a mut [f32],
 }
 
 impl<'a> Workspace<'a> {
-    fn sizes(dim: usize, width: usize) -> [usize; 5] {
-        let padded = dim.next_multiple_of(CHUNK);
-        [padded * width, padded * width, padded * BLOCK, padded * BLOCK, (BLOCK * width).max(dim)]
+    fn sizes(problem: &Problem, isa: Isa) -> [usize; 6] {
+        let ([key, value], width) = (problem.dims.map(|dim| dim.next_multiple_of(CHUNK)), 2 * isa.lanes());
+        [key * width, value * width, key * BLOCK, value * BLOCK, 2 * BLOCK * width, key.max(value).max(BLOCK) * width]
     }
 
-    pub fn words(dim: usize, width: usize) -> usize {
-        Self::sizes(dim, width).into_iter().map(carved).sum()
+    pub fn words(problem: &Problem, isa: Isa) -> usize {
+        Self::sizes(problem, isa).into_iter().map(carved).sum()
     }
 
-    pub fn carve(rest: &mut &'a mut [u32], dim: usize, width: usize) -> Self {
-        let [q, sums, keys, values, scores] = Self::sizes(dim, width).map(|words| carve(rest, words));
-        if !dim.is_multiple_of(CHUNK) {
-            keys.fill(0.0);
-            values.fill(0.0);
+    pub fn carve<'b: 'a>(rest: &mut &'b mut [u32], problem: &'a Problem, isa: Isa) -> Self {
+        let [q, sums, keys, values, scores, rows] = Self::sizes(problem, isa).map(|words| carve(rest, words));
+        let (padded, cached) = (problem.dims.map(|dim| dim.next_multiple_of(CHUNK)), [keys, values]);
+        for which in (0..2).filter(|&which| padded[which] > problem.dims[which]) {
+            cached[which][(padded[which] - CHUNK) * BLOCK..].fill(0.0);
         }
-        Workspace { dim, width, q, sums, cached: [keys, values], scores }
-    }
-
-    fn padded(&self) -> usize {
-        self.dim.next_multiple_of(CHUNK)
+        Workspace { problem, isa, width: 2 * isa.lanes(), padded, q, sums, cached, scores, rows }
     }
 
     fn is_across_lanes(&self, queries: &Queries) -> bool {
         queries.count * 3 > self.width
     }
 
-    /// Where a query's first value is in `q` and `sums`, and the step to its next.
-    fn layout(&self, queries: &Queries, query: usize) -> (usize, usize) {
-        if self.is_across_lanes(queries) { (query, self.width) } else { (query * self.padded(), 1) }
+    /// Where a query's values go before [`Workspace::start`].
+    pub fn query(&mut self, query: usize) -> &mut [u32] {
+        let row = &mut self.rows[query * self.padded[0]..][..self.padded[0]];
+        row[self.problem.dims[0]..].fill(0.0);
+        cast_slice_mut(row)
     }
 
-    /// Sets up one query; they come in order.
-    pub fn start(&mut self, queries: &Queries, query: usize, q: &[f32], scale: f32) {
-        if query == 0 {
-            let used = self.padded() * if self.is_across_lanes(queries) { self.width } else { queries.count };
-            self.q[..used].fill(0.0);
-            self.sums[..used].fill(0.0);
+    pub fn start(&mut self, queries: &Queries) {
+        let (dim, scale) = (self.padded[0], self.problem.scale);
+        let (used, rest) = self.rows.split_at_mut(queries.count * dim);
+        dispatch!(self.isa.0, _simd => used.iter_mut().for_each(|value| *value *= scale));
+        if queries.count * 3 > self.width {
+            rest[..(self.width - queries.count) * dim].fill(0.0);
+            transpose(self.isa, [self.width, dim], (cast_slice(self.rows), dim), (cast_slice_mut(self.q), self.width));
+            self.sums.fill(0.0);
+        } else {
+            self.q[..used.len()].copy_from_slice(used);
+            self.sums[..queries.count * self.padded[1]].fill(0.0);
         }
-        let (first, step) = self.layout(queries, query);
-        self.q[first..].iter_mut().step_by(step).zip(q).for_each(|(slot, value)| *slot = value * scale);
     }
 
-    /// A query's weighted sums.
-    pub fn result(&mut self, queries: &Queries, query: usize) -> &mut [f32] {
-        let ((first, step), out) = (self.layout(queries, query), &mut self.scores[..self.dim]);
-        out.iter_mut().zip(self.sums[first..].iter().step_by(step)).for_each(|(out, sum)| *out = *sum);
-        out
+    /// Where a query's mask for the next block goes.
+    pub fn mask(&mut self, query: usize) -> &mut [u32] {
+        cast_slice_mut(&mut self.rows[query * BLOCK..][..BLOCK])
     }
 
-    /// Widens stored keys (`which` is 0) or values into the block, from position `first`.
-    #[inline(always)]
-    pub fn fill(&mut self, which: usize, first: usize, dtype: DType, rows: &[u8]) {
-        let (slots, _) = cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>();
-        let (size, whole) = (dtype.size(), self.dim / CHUNK);
-        for (position, row) in (first..).zip(rows.chunks_exact(self.dim * size)) {
-            for chunk in 0..whole {
-                dtype.decode(&row[chunk * CHUNK * size..][..CHUNK * size], &mut slots[chunk * BLOCK + position]);
-            }
-            if whole * CHUNK < self.dim {
-                dtype.decode(&row[whole * CHUNK * size..], &mut slots[whole * BLOCK + position][..self.dim % CHUNK]);
+    /// Whether those masks hide all of a block of `len` positions.
+    pub fn is_hidden(&self, queries: &Queries, len: usize) -> bool {
+        self.rows.chunks(BLOCK).take(queries.count).all(|row| row[..len].iter().all(|&bias| bias == f32::NEG_INFINITY))
+    }
+
+    /// Each query's weighted sums.
+    pub fn results(&mut self, queries: &Queries) -> impl Iterator<Item = &mut [f32]> {
+        let (pitch, dim) = (self.padded[1], self.problem.dims[1]);
+        let rows = if self.is_across_lanes(queries) {
+            transpose(
+                self.isa,
+                [pitch, self.width],
+                (cast_slice(self.sums), self.width),
+                (cast_slice_mut(self.rows), pitch),
+            );
+            &mut *self.rows
+        } else {
+            &mut *self.sums
+        };
+        rows.chunks_exact_mut(pitch).map(move |row| &mut row[..dim])
+    }
+
+    /// Widens keys (`which` is 0) or values, `pitch` elements apart, into the block from position `first`.
+    pub fn fill(&mut self, which: usize, first: usize, dtype: DType, rows: &[u8], pitch: usize) {
+        #[inline(always)]
+        fn typed(dtype: DType, rows: &[u8], [dim, pitch]: [usize; 2], slots: &mut [[u32; CHUNK]]) {
+            let (size, whole) = (dtype.size(), dim / CHUNK);
+            for (position, row) in rows.chunks(pitch * size).enumerate() {
+                for chunk in 0..whole {
+                    dtype.decode(&row[chunk * CHUNK * size..][..CHUNK * size], &mut slots[chunk * BLOCK + position]);
+                }
+                if whole * CHUNK < dim {
+                    dtype.decode(
+                        &row[whole * CHUNK * size..dim * size],
+                        &mut slots[whole * BLOCK + position][..dim % CHUNK],
+                    );
+                }
             }
         }
+        let slots = &mut cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>().0[first..];
+        let shape = [self.problem.dims[which], pitch];
+        dispatch!(self.isa.0, _simd => match dtype {
+            DType::BF16 => typed(DType::BF16, rows, shape, slots),
+            DType::F16 => typed(DType::F16, rows, shape, slots),
+            _ => typed(DType::F32, rows, shape, slots),
+        });
     }
 
     /// Adds the block, which holds these positions, to every query.
-    pub fn absorb<S: Simd>(&mut self, simd: S, queries: &mut Queries, positions: Range<usize>) {
+    pub fn absorb(&mut self, queries: &mut Queries, positions: Range<usize>) {
+        let len = positions.len();
         // What lies past them gets no weight, but NaN times zero is not zero.
-        self.cached[1].chunks_exact_mut(BLOCK * CHUNK).for_each(|chunk| chunk[positions.len() * CHUNK..].fill(0.0));
-        let seen = queries.ends.map(|end| (end as usize).saturating_sub(positions.start).min(positions.len()) as u32);
-        if !self.is_across_lanes(queries) {
-            simd.vectorize(
-                #[inline(always)]
-                || self.absorb_each(simd, queries, &seen),
-            );
-        } else if const { micro::max_rows(S::f32s::LEN) >= 8 } {
-            simd.vectorize(
-                #[inline(always)]
-                || self.absorb_panel::<S, 8>(simd, queries, &seen),
-            );
-        } else {
-            simd.vectorize(
-                #[inline(always)]
-                || self.absorb_panel::<S, 4>(simd, queries, &seen),
-            );
+        for chunk in
+            self.cached.iter_mut().flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK)).filter(|_| len % CHUNK > 0)
+        {
+            chunk[len * CHUNK..len.next_multiple_of(CHUNK) * CHUNK].fill(0.0);
+        }
+        let within = |edge: u32| edge.saturating_sub(positions.start as u32).min(len as u32);
+        let seen = Seen { len, starts: queries.starts.map(within), ends: queries.ends.map(within) };
+        match (self.is_across_lanes(queries), micro::max_rows(self.isa.lanes())) {
+            (false, _) => dispatch!(self.isa.0, simd => self.absorb_each(simd, queries, &seen)),
+            (true, 8..) => dispatch!(self.isa.0, simd => self.absorb_panel::<_, 8>(simd, queries, &seen)),
+            (true, _) => dispatch!(self.isa.0, simd => self.absorb_panel::<_, 4>(simd, queries, &seen)),
         }
     }
 
     #[inline(always)]
-    fn absorb_panel<S: Simd, const ROWS: usize>(&mut self, simd: S, queries: &mut Queries, seen: &[u32; MAX_WIDTH]) {
+    fn absorb_panel<S: Simd, const ROWS: usize>(&mut self, simd: S, queries: &mut Queries, seen: &Seen) {
         let (lanes, width) = (S::f32s::LEN, 2 * S::f32s::LEN);
-        let scores = &mut self.scores[..BLOCK * width];
+        let (scores, mask) = self.scores.split_at_mut(seen.len.next_multiple_of(CHUNK) * width);
         for (tile, out) in scores.chunks_exact_mut(ROWS * width).enumerate() {
             let sums = micro::multiply::<S, F32, ROWS, false, false>(
                 simd,
@@ -151,11 +206,24 @@ impl<'a> Workspace<'a> {
             );
             sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).for_each(|(sum, out)| sum.store_slice(out));
         }
+        if self.problem.mask.is_some() {
+            transpose(
+                self.isa,
+                [width, scores.len() / width],
+                (cast_slice(self.rows), BLOCK),
+                (cast_slice_mut(mask), width),
+            );
+        }
+        adjust(self.problem, scores, mask);
 
         let (mut max, mut decay) = (queries.max, [0.0; MAX_WIDTH]);
         for (position, row) in (0u32..).zip(scores.chunks_exact_mut(width)) {
             for lane in 0..width {
-                row[lane] = if position < seen[lane] { row[lane] } else { f32::NEG_INFINITY };
+                row[lane] = if (seen.starts[lane] <= position) & (position < seen.ends[lane]) {
+                    row[lane]
+                } else {
+                    f32::NEG_INFINITY
+                };
                 max[lane] = if row[lane] > max[lane] { row[lane] } else { max[lane] };
             }
         }
@@ -185,12 +253,12 @@ impl<'a> Workspace<'a> {
     }
 
     #[inline(always)]
-    fn absorb_each<S: Simd>(&mut self, simd: S, queries: &mut Queries, seen: &[u32; MAX_WIDTH]) {
+    fn absorb_each<S: Simd>(&mut self, simd: S, queries: &mut Queries, seen: &Seen) {
         const WAYS: usize = 4;
-        let (padded, zero) = (self.padded(), f32x16::splat(simd, 0.0));
+        let ([padded, padded_value], zero) = (self.padded, f32x16::splat(simd, 0.0));
         let [keys, values] = [0, 1].map(|which| self.cached[which].as_chunks::<CHUNK>().0.as_chunks::<BLOCK>().0);
-        for (query, &seen) in seen[..queries.count].iter().enumerate() {
-            let seen = seen as usize;
+        for query in 0..queries.count {
+            let (start, seen) = (seen.starts[query] as usize, seen.ends[query] as usize);
             let (q, _) = self.q[query * padded..][..padded].as_chunks::<CHUNK>();
             let mut scores = [f32::NEG_INFINITY; BLOCK];
             for first in (0..seen).step_by(WAYS) {
@@ -205,12 +273,14 @@ impl<'a> Workspace<'a> {
                     scores[first + way] = sums[way].reduce_sum();
                 }
             }
+            adjust(self.problem, &mut scores, &self.rows[query * BLOCK..]);
+            scores[..start].fill(f32::NEG_INFINITY);
             scores[seen..].fill(f32::NEG_INFINITY);
             let mut softmax = queries.softmax(query);
             let decay = softmax.absorb(&mut scores);
             (queries.max[query], queries.total[query]) = (softmax.max, softmax.total);
 
-            for (out, values) in self.sums[query * padded..][..padded].chunks_exact_mut(CHUNK).zip(values) {
+            for (out, values) in self.sums[query * padded_value..][..padded_value].chunks_exact_mut(CHUNK).zip(values) {
                 let mut sums = [zero; WAYS];
                 for first in (0..seen).step_by(WAYS) {
                     for way in 0..WAYS {
@@ -223,5 +293,18 @@ impl<'a> Workspace<'a> {
                     .store_slice(out);
             }
         }
+    }
+}
+
+/// Caps scores and adds their mask, where the problem has those.
+#[inline(always)]
+fn adjust(problem: &Problem, scores: &mut [f32], mask: &[f32]) {
+    if let Some(cap) = problem.soft_cap {
+        for score in scores.iter_mut() {
+            *score = cap * math::tanh(*score / cap);
+        }
+    }
+    if problem.mask.is_some() {
+        scores.iter_mut().zip(mask).for_each(|(score, bias)| *score += bias);
     }
 }
