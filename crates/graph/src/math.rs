@@ -9,7 +9,11 @@ use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
 pub trait Real: Copy + Mul<Output = Self> + Div<Output = Self> + Add<f32, Output = Self> {
     /// The u32 that holds its bits.
     type Bits: Copy
+        + Add<Output = Self::Bits>
         + BitXor<Output = Self::Bits>
+        + BitXor<u32, Output = Self::Bits>
+        + Shl<Output = Self::Bits>
+        + Shr<Output = Self::Bits>
         + BitAnd<u32, Output = Self::Bits>
         + Shl<u32, Output = Self::Bits>
         + Shr<u32, Output = Self::Bits>
@@ -61,8 +65,8 @@ impl Real for f32 {
 /// Adding this to a small float rounds it to an integer, which lands in the low bits of the sum.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// The largest argument for which [`sin`] and [`cos`] are accurate.
-pub const MAX_ANGLE: usize = 1 << 21;
+/// Below this size, three floats hold enough of pi to take whole quarter turns from an angle.
+pub(crate) const SMALL_ANGLE: f32 = (1 << 21) as f32;
 
 /// A polynomial in `x`, highest power first.
 #[inline(always)]
@@ -109,25 +113,80 @@ pub fn log<R: Real>(x: R) -> R {
     x.if_below(c(f32::INFINITY), positive, x)
 }
 
-/// The sine, for arguments up to [`MAX_ANGLE`].
+/// The sine.
 #[inline(always)]
 pub fn sin<R: Real>(x: R) -> R {
-    sine_plus_quarter_turns(x, 0)
+    sine_plus_quarter_turns(reduce(x), 0)
 }
 
-/// The cosine, for arguments up to [`MAX_ANGLE`].
+/// The cosine.
 #[inline(always)]
 pub fn cos<R: Real>(x: R) -> R {
-    sine_plus_quarter_turns(x, 1)
+    sine_plus_quarter_turns(reduce(x), 1)
 }
 
+/// [`sin`], or after one quarter turn [`cos`], to the same bits in a third of the work, below [`SMALL_ANGLE`].
 #[inline(always)]
-fn sine_plus_quarter_turns<R: Real>(x: R, turns: u32) -> R {
+pub(crate) fn small_sine(x: f32, turns: u32) -> f32 {
+    sine_plus_quarter_turns(reduce_small(x), turns)
+}
+
+/// An angle's nearest whole number of quarter turns, modulo 4 and plus [`ROUNDER`], and the radians left over.
+#[inline(always)]
+fn reduce<R: Real>(x: R) -> (R, R) {
+    let (small, large, size, limit) = (reduce_small(x), reduce_large(x), magnitude(x), x.constant(SMALL_ANGLE));
+    (size.if_below(limit, small.0, large.0), size.if_below(limit, small.1, large.1))
+}
+
+/// How much the f32 nearest to half of pi exceeds it.
+const EXCESS: f64 = FRAC_PI_2 as f64 - std::f64::consts::FRAC_PI_2;
+
+#[inline(always)]
+fn reduce_small<R: Real>(x: R) -> (R, R) {
     let c = |value| x.constant(value);
     let rounded = x.fma(c(FRAC_2_PI), c(ROUNDER));
     let n = rounded + -ROUNDER;
-    let rest = f64::from(FRAC_PI_2) - std::f64::consts::FRAC_PI_2;
-    let r = n.fma(c((rest - f64::from(rest as f32)) as f32), n.fma(c(rest as f32), n.fma(c(-FRAC_PI_2), x)));
+    let rest = n.fma(c(EXCESS as f32), n.fma(c(-FRAC_PI_2), x));
+    (rounded, n.fma(c((EXCESS - f64::from(EXCESS as f32)) as f32), rest))
+}
+
+/// Payne and Hanek's reduction. The angle is `m * 2^e` for a whole `m`, so of `2^e * 2 / pi` only the bits that weigh
+/// less than 4 matter, and 92 of those are enough for the f32 that is closest to a quarter turn.
+#[inline(always)]
+fn reduce_large<R: Real>(x: R) -> (R, R) {
+    // The bits of 2 / pi start at the first word's last byte. Its unused top makes it a normal float, as the rest are.
+    const WORDS: [u32; 7] = [0x3f80_00a2, 0xf983_6e4e, 0x4415_29fc, 0x2757_d1f5, 0x34dd_c0db, 0x6295_993c, 0x4390_41fe];
+    const DIGIT: u32 = 0x7f_ffff;
+    let (c, size) = (|value| x.constant(value), magnitude(x));
+    let power = |exponent: i32| f32::from_bits(((127 + exponent) as u32) << 23);
+    let word = |index: usize| {
+        let at = |skipped: usize| c(f32::from_bits(WORDS[index + skipped]));
+        let higher = size.if_below(c(power(97)), at(2), at(3));
+        size.if_below(c(power(33)), at(0), size.if_below(c(power(65)), at(1), higher)).bits_plus(0)
+    };
+    let shift = (x.bits_plus(0) >> 23) & 31;
+    let window = |index: usize| (word(index) << shift) ^ (word(index + 1) >> 1 >> (shift ^ 31));
+    let (first, second, third) = (window(0), window(1), window(2));
+    // Four digits of 23 bits, as floats. The second is signed and the first rounded, which keeps the first sums exact.
+    let digit = |bits, top: i32, less: f32| R::from_bits_plus(bits, power(top).to_bits()) + -less * power(top);
+    let digits = [
+        digit((first >> 9) + ((first >> 8) & 1), 2, 1.0),
+        digit((((first << 14) ^ (second >> 18)) & DIGIT) ^ (1 << 22), -21, 1.5),
+        digit(((second << 5) ^ (third >> 27)) & DIGIT, -44, 1.0),
+        digit((third >> 4) & DIGIT, -67, 1.0),
+    ];
+    let whole = R::from_bits_plus(x.bits_plus(0) & (1 << 31 | DIGIT), power(23).to_bits());
+    let m = size.if_below(c(f32::INFINITY), whole, c(f32::NAN));
+    let sixteens = m.fma(digits[0], c(16.0 * ROUNDER)) + -16.0 * ROUNDER;
+    let coarse = m.fma(digits[0], sixteens * c(-1.0));
+    let rounded = m.fma(digits[1], coarse) + ROUNDER;
+    let rest = m.fma(digits[2], m.fma(digits[1], (rounded + -ROUNDER).fma(c(-1.0), coarse)));
+    (rounded, rest.fma(c(FRAC_PI_2), rest.fma(c(-EXCESS as f32), m * digits[3] * c(FRAC_PI_2))))
+}
+
+#[inline(always)]
+fn sine_plus_quarter_turns<R: Real>((rounded, r): (R, R), turns: u32) -> R {
+    let c = |value| r.constant(value);
     let sine = r * polynomial(r * r, [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);
     let cosine = polynomial(r * r, [-1.0 / 3_628_800.0, 1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
     let quadrant = rounded.bits_plus(turns);
@@ -212,9 +271,14 @@ mod tests {
 
     #[test]
     fn sin_and_cos_match_the_standard_library() {
-        for x in floats().filter(|x| x.abs() <= MAX_ANGLE as f32 || !x.is_finite()) {
-            assert_close(x, sin(x), f64::from(x).sin(), 1e-9);
-            assert_close(x, cos(x), f64::from(x).cos(), 1e-9);
+        // The second is the f32 that is closest to a multiple of a quarter turn.
+        for x in floats().chain([SMALL_ANGLE, 16_367_173.0 * 2f32.powi(72)]) {
+            let floor = if x.abs() < SMALL_ANGLE { 1e-9 } else { 0.0 };
+            assert_close(x, sin(x), f64::from(x).sin(), floor);
+            assert_close(x, cos(x), f64::from(x).cos(), floor);
+            if x.abs() < SMALL_ANGLE {
+                assert_eq!([0, 1].map(|turns| small_sine(x, turns).to_bits()), [sin(x), cos(x)].map(f32::to_bits));
+            }
         }
     }
 

@@ -1,7 +1,8 @@
 //! Evaluates a graph node by node in f64, as plainly as possible: the oracle for every back end.
 //!
 //! Results in f16 or bf16 are rounded to their type, since that rounding is part of what a graph means. Results in
-//! f32 are not. Integers are exact up to 2⁵³.
+//! f32 are not. Integers are exact: between nodes, an f64 holds the bits of a 64-bit integer and not its value. Only
+//! inputs and outputs beyond 2⁵³ are rounded.
 
 use crate::{
     BinaryOp, DType, Graph, Op, PoolShape, ReduceOp, Result, RowFunction, Scoring, Type, UnaryOp, View, ensure,
@@ -20,7 +21,9 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
         let x: Vec<&[f64]> = node.operands.iter().map(|&id| &values[id][..]).collect();
         let types: Vec<&Type> = node.operands.iter().map(|&id| &nodes[id].ty).collect();
         let mut result = match node.op {
-            Op::Input(..) => inputs[input_index(id)].clone(),
+            Op::Input(..) => {
+                inputs[input_index(id)].iter().map(|&value| cast(DType::F64, node.ty.dtype(), value)).collect()
+            }
             Op::PagedAttention(scale) => {
                 paged_attention(&x, &types, f32::from_bits(scale).into(), &mut inputs[input_index(node.operands[3])])?
             }
@@ -41,15 +44,49 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
         result.iter_mut().for_each(|value| *value = rounded(node.ty.dtype(), *value));
         values.push(result);
     }
-    Ok(graph.outputs().iter().map(|&id| values[id].clone()).collect())
+    let output = |&id: &usize| values[id].iter().map(|&held| cast(nodes[id].ty.dtype(), DType::F64, held)).collect();
+    Ok(graph.outputs().iter().map(output).collect())
+}
+
+fn is_held_as_bits(dtype: DType) -> bool {
+    matches!(dtype, DType::U64 | DType::I64)
+}
+
+fn word(dtype: DType, held: f64) -> u64 {
+    if is_held_as_bits(dtype) { held.to_bits() } else { dtype.word(held) }
+}
+
+fn held(dtype: DType, word: u64) -> f64 {
+    if is_held_as_bits(dtype) { f64::from_bits(word) } else { dtype.value(word) }
 }
 
 fn rounded(dtype: DType, value: f64) -> f64 {
-    if dtype == DType::F32 { value } else { dtype.value(dtype.word(value)) }
+    if dtype == DType::F32 { value } else { held(dtype, word(dtype, value)) }
+}
+
+fn exact(dtype: DType, held: f64) -> i128 {
+    match dtype {
+        DType::U64 => held.to_bits().into(),
+        DType::I64 => (held.to_bits() as i64).into(),
+        _ => held as i128,
+    }
+}
+
+/// A conversion, but for the rounding that every result gets.
+fn cast(from: DType, to: DType, value: f64) -> f64 {
+    match (from.is_integer(), to.is_integer()) {
+        (true, true) => wrapped(to, exact(from, value)),
+        (true, false) => exact(from, value) as f64,
+        (false, true) => held(to, to.word(value)),
+        (false, false) => value,
+    }
 }
 
 /// An exact integer, wrapped into a type.
 fn wrapped(dtype: DType, exact: i128) -> f64 {
+    if is_held_as_bits(dtype) {
+        return held(dtype, exact as u64);
+    }
     let spare = 128 - 8 * dtype.size() as u32;
     if dtype.is_signed() { (exact << spare >> spare) as f64 } else { ((exact as u128) << spare >> spare) as f64 }
 }
@@ -65,14 +102,14 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
         (i / inner / shape[axis], i / inner % shape[axis], i % inner, inner)
     };
     match op {
-        Op::Const(dtype, word) => dtype.value(*word),
+        Op::Const(dtype, word) => held(*dtype, *word),
         Op::Iota(_) => i as f64,
         Op::Unary(op) => unary(*op, x[0][i]),
         Op::Binary(op) => binary(*op, dtype, x[0][i], x[1][i]),
         Op::Select => x[if x[0][i] != 0.0 { 1 } else { 2 }][i],
-        Op::Cast(to) if to.is_integer() && dtype.is_integer() => wrapped(*to, x[0][i] as i128),
-        Op::Cast(_) | Op::Reshape(_) => x[0][i],
-        Op::Bitcast(to) => to.value(dtype.word(x[0][i])),
+        Op::Cast(to) => cast(dtype, *to, x[0][i]),
+        Op::Reshape(_) => x[0][i],
+        Op::Bitcast(to) => held(*to, word(dtype, x[0][i])),
         Op::Permute(order) => {
             let strides = order.iter().map(|&axis| source().strides[axis]).collect();
             x[0][View { offset: 0, strides }.position(shape, i)]
@@ -90,7 +127,7 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
             x[part][(outer * types[part].shape()[axis] + along) * len + inner]
         }
         Op::Reduce(op) => fold(*op, dtype, row(0, i)),
-        Op::ArgReduce(op) => position_of(fold(*op, dtype, row(0, i)), row(0, i)) as f64,
+        Op::ArgReduce(op) => position_of(*op, dtype, row(0, i)) as f64,
         &Op::Gather(axis) => {
             let ((outer, _, inner, len), size) = (around(axis), types[0].shape()[axis]);
             if (0.0..size as f64).contains(&x[1][i]) {
@@ -115,15 +152,18 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
         }
         Op::Pick => {
             let (scores, logits) = (row(0, i / 2), row(1, i / 2));
-            let index = position_of(max(scores), scores);
+            let index = position_of(ReduceOp::Max, dtype, scores);
             if i.is_multiple_of(2) { index as f64 } else { (log_softmax(logits)[index] as f32).to_bits().into() }
         }
         _ => unreachable!("{op:?} is evaluated as a whole"),
     }
 }
 
-fn position_of(wanted: f64, values: &[f64]) -> usize {
-    values.iter().position(|&value| value == wanted || value.is_nan()).unwrap_or(0)
+fn position_of(extreme: ReduceOp, dtype: DType, values: &[f64]) -> usize {
+    let wanted = fold(extreme, dtype, values);
+    let is_found =
+        |&value: &f64| binary(BinaryOp::Eq, dtype, value, wanted) != 0.0 || dtype.is_float() && value.is_nan();
+    values.iter().position(is_found).unwrap_or(0)
 }
 
 fn log_softmax(values: &[f64]) -> Vec<f64> {
@@ -206,7 +246,7 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 fn fold(op: ReduceOp, dtype: DType, values: &[f64]) -> f64 {
-    values.iter().fold(dtype.value(op.identity(dtype)), |a, &b| binary(op.join(), dtype, a, b))
+    values.iter().fold(held(dtype, op.identity(dtype)), |a, &b| binary(op.join(), dtype, a, b))
 }
 
 fn max(values: &[f64]) -> f64 {
@@ -230,13 +270,17 @@ fn unary(op: UnaryOp, x: f64) -> f64 {
 }
 
 fn binary(op: BinaryOp, dtype: DType, a: f64, b: f64) -> f64 {
-    let (m, n, wrapped) = (a as i128, b as i128, |exact| wrapped(dtype, exact));
+    let (m, n, wrapped) = (exact(dtype, a), exact(dtype, b), |exact| wrapped(dtype, exact));
     let shift = n.rem_euclid(32 * dtype.words() as i128);
     match op {
         BinaryOp::Add if dtype.is_float() => a + b,
         BinaryOp::Sub if dtype.is_float() => a - b,
         BinaryOp::Mul if dtype.is_float() => a * b,
         BinaryOp::Div if dtype.is_float() => a / b,
+        BinaryOp::Max if !dtype.is_float() => wrapped(m.max(n)),
+        BinaryOp::Min if !dtype.is_float() => wrapped(m.min(n)),
+        BinaryOp::Lt if !dtype.is_float() => f64::from(m < n),
+        BinaryOp::Eq if !dtype.is_float() => f64::from(m == n),
         BinaryOp::Max | BinaryOp::Min if a.is_nan() || b.is_nan() => f64::NAN,
         BinaryOp::Max => a.max(b),
         BinaryOp::Min => a.min(b),

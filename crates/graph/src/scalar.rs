@@ -95,7 +95,14 @@ impl UnaryOp {
                 }
             };
         }
+        let is_small = || a.iter().fold(0, |top, word| top.max(word & 0x7fff_ffff)) < math::SMALL_ANGLE.to_bits();
         match self {
+            UnaryOp::Sin | UnaryOp::Cos if dtype != F64 && is_small() => map::<f32, f32>(
+                out,
+                a,
+                #[inline(always)]
+                |x| math::small_sine(x, u32::from(self == UnaryOp::Cos)),
+            ),
             UnaryOp::Neg => floats!(std::ops::Neg::neg, |x| -x),
             UnaryOp::Abs => floats!(f32::abs, f64::abs),
             UnaryOp::Floor => floats!(f32::floor, f64::floor),

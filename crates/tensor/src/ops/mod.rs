@@ -6,6 +6,7 @@ mod axes;
 mod compare;
 mod create;
 mod division;
+mod einsum;
 mod functions;
 mod index;
 mod join;
