@@ -90,16 +90,19 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
             (prefill, decode) = (Vec::new(), Vec::new());
         }
         engine.clear();
-        let (sampling, mut draws) = (Sampling::default(), Vec::new());
+        let (sampling, mut draws) = (&Sampling::default(), Vec::new());
         for sequence in 0..batch {
             let tokens: Vec<_> = (0..prompt_tokens).map(|position| token(sequence, position)).collect();
-            draws.push(time(&mut prefill, || engine.feed(Request { sequence, tokens: &tokens, sampling }))?);
+            draws.push(time(&mut prefill, || {
+                engine.feed(Request { sequence, tokens: &tokens, is_answer: false, sampling })
+            })?);
         }
         for _ in 0..steps {
             let last = draws.clone();
             let requests = last.iter().enumerate().map(|(sequence, draw)| Request {
                 sequence,
                 tokens: std::slice::from_ref(&draw.token),
+                is_answer: true,
                 sampling,
             });
             let requests: Vec<_> = requests.collect();

@@ -1,11 +1,11 @@
-use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use tilewright::llm::{Completion, Finish, Message, Model, Prompt, Sampling, Settings, Tokenizer};
+use tilewright::llm::{Completion, Finish, Message, Model, Prompt, Settings, Tokenizer};
 
+use crate::sampling::SamplingOptions;
 use crate::{Options, Result, note, write_json};
 
 /// The largest prompt file: several times what the longest contexts hold.
@@ -34,19 +34,11 @@ pub struct Arguments {
     /// The most tokens in the answer
     #[arg(long, value_name = "N", default_value_t = Settings::default().max_tokens)]
     max_tokens: usize,
-    /// 0 always takes the most likely token; higher is more varied
-    #[arg(long, default_value_t = 0.0, value_parser = temperature, allow_negative_numbers = true)]
-    temperature: f32,
-    /// Repeat a run's draws [default: a new seed each time]
-    #[arg(long)]
-    seed: Option<u64>,
     /// End the answer before this text; may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-}
-
-fn temperature(text: &str) -> std::result::Result<f32, &'static str> {
-    text.parse().ok().filter(|value: &f32| value.is_finite() && *value >= 0.0).ok_or("expected a number, 0 or more")
+    #[command(flatten)]
+    sampling: SamplingOptions,
 }
 
 #[derive(serde::Serialize)]
@@ -65,11 +57,10 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
     let device = options.open(options.device)?;
     let model = Model::load(&options.hub().resolve(&arguments.model)?, &device, options.precision())?;
     let prompt = encode(model.tokenizer(), arguments, text)?;
-    let seed = arguments.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
     let settings = Settings {
         max_tokens: arguments.max_tokens,
         context: arguments.context,
-        sampling: Sampling { temperature: arguments.temperature, seed },
+        sampling: arguments.sampling.settings(),
         stop: arguments.stop.clone(),
     };
 

@@ -4,6 +4,7 @@ mod bench;
 mod devices;
 mod generate;
 mod options;
+mod sampling;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;

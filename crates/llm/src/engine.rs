@@ -7,7 +7,9 @@ use std::num::NonZeroUsize;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use lru::LruCache;
-use tilewright_tensor::{DType, Device, Draw, MAX_POSITION, Pages, Program, Tensor, ensure, random_key};
+use tilewright_tensor::{
+    DType, Device, Draw, MAX_POSITION, Pages, Program, Sampler, SamplerLayout, SamplerRow, Sampling, Tensor, ensure,
+};
 
 use crate::{Decoder, Error, Result};
 
@@ -17,15 +19,8 @@ const PAGE: usize = 64;
 const PROGRAMS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 /// The sequence of a token that only pads a step.
 const PADDING: u32 = u32::MAX;
-
-/// How a token is drawn.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Sampling {
-    /// 0 takes the most likely token.
-    pub temperature: f32,
-    /// With the position, it decides the draw.
-    pub seed: u64,
-}
+/// The distinct tokens that penalties have room for at first. Each doubling of the room takes a new program.
+const PENALISED: usize = 1024;
 
 /// More tokens for one sequence.
 #[derive(Clone, Copy, Debug)]
@@ -34,8 +29,11 @@ pub struct Request<'a> {
     pub sequence: usize,
     /// At least one token.
     pub tokens: &'a [u32],
-    /// How to draw the token that follows them.
-    pub sampling: Sampling,
+    /// Whether they continue the answer, which the presence and frequency penalties see. Other tokens are prompt, and
+    /// the answer starts anew after them.
+    pub is_answer: bool,
+    /// How to draw the token that follows them. The seed and that token's position decide the draw.
+    pub sampling: &'a Sampling,
 }
 
 /// A decoder on a device, with the cache for a fixed number of sequences.
@@ -44,9 +42,14 @@ pub struct Engine {
     device: Device,
     context: usize,
     pools: Vec<Tensor>,
-    /// By the bucketed numbers of tokens and of draws.
-    programs: LruCache<(usize, usize), Program>,
+    /// By the bucketed number of tokens, and the sampler's stages and bucketed number of draws.
+    programs: LruCache<(usize, SamplerLayout), Program>,
+    sampler: Sampler,
     lengths: Vec<usize>,
+    /// Each sequence's tokens, with room for a whole context.
+    texts: Vec<u32>,
+    /// Where each sequence's answer starts.
+    answers: Vec<usize>,
     free_pages: Vec<u32>,
     tables: Vec<u32>,
     batch: Batch,
@@ -59,8 +62,6 @@ struct Batch {
     sequences: Vec<u32>,
     positions: Vec<u32>,
     wanted: Vec<u32>,
-    temperatures: Vec<f32>,
-    keys: Vec<[u32; 2]>,
     draws: Vec<Draw>,
 }
 
@@ -90,7 +91,10 @@ impl Engine {
             context,
             pools: pools.collect::<Result<_, _>>()?,
             programs: LruCache::new(PROGRAMS),
+            sampler: Sampler::with_capacity(config.vocabulary, PENALISED),
             lengths: vec![0; sequences],
+            texts: vec![0; sequences * context],
+            answers: vec![0; sequences],
             free_pages: (0..pages as u32).rev().collect(),
             tables: vec![0; pages],
             batch: Batch::default(),
@@ -103,6 +107,7 @@ impl Engine {
 
     /// Forgets every sequence.
     pub fn clear(&mut self) {
+        self.answers.fill(0);
         for sequence in (0..self.lengths.len()).rev() {
             let held = std::mem::take(&mut self.lengths[sequence]).div_ceil(PAGE);
             self.free_pages.extend(self.tables[self.table(sequence)..][..held].iter().rev());
@@ -120,7 +125,7 @@ impl Engine {
     }
 
     fn check(&self, request: &Request) -> Result<()> {
-        let (&Request { sequence, tokens, sampling }, vocabulary) = (request, self.decoder.config().vocabulary);
+        let (&Request { sequence, tokens, sampling, .. }, vocabulary) = (request, self.decoder.config().vocabulary);
         ensure!(
             sequence < self.lengths.len(),
             "there is no sequence {sequence}; the engine has {}",
@@ -129,11 +134,7 @@ impl Engine {
         ensure!(!tokens.is_empty(), "the prompt has no tokens");
         let largest = tokens.iter().max().map_or(0, |&token| token as usize);
         ensure!(largest < vocabulary, "token {largest} is outside the model's vocabulary of {vocabulary}");
-        ensure!(
-            (0.0..=1e6).contains(&sampling.temperature),
-            "the temperature must be from 0 to 1e6, not {}",
-            sampling.temperature
-        );
+        sampling.check(vocabulary)?;
         let (tokens, context) = (self.lengths[sequence] + tokens.len(), self.context);
         if tokens <= context { Ok(()) } else { Err(Error::TooLong { tokens, context }) }
     }
@@ -150,40 +151,58 @@ impl Engine {
             );
         }
         ensure!((1..=Self::MAX_STEP).contains(&count), "a step takes 1 to {} tokens, not {count}", Self::MAX_STEP);
-        let key = (bucket(count), bucket(requests.len()));
+        let sizes = (bucket(count), bucket(requests.len()));
+        self.set_sampler(requests, sizes.1)?;
+        let key = (sizes.0, self.sampler.layout());
         if !self.programs.contains(&key) {
-            let program = self.compile(key)?;
+            let program = self.compile(sizes)?;
             self.programs.put(key, program);
         }
 
-        self.batch.fill(requests, &self.lengths, key);
-        for &Request { sequence, tokens, .. } in requests {
+        self.batch.fill(requests, &self.lengths, sizes);
+        for &Request { sequence, tokens, is_answer, .. } in requests {
             let (start, table) = (self.lengths[sequence], self.table(sequence));
             self.lengths[sequence] += tokens.len();
+            if !is_answer {
+                self.answers[sequence] = self.lengths[sequence];
+            }
             for page in start.div_ceil(PAGE)..self.lengths[sequence].div_ceil(PAGE) {
                 self.tables[table + page] =
                     self.free_pages.pop().expect("the pool holds every sequence at full length");
             }
         }
-        let Batch { tokens, sequences, positions, wanted, temperatures, keys, draws } = &mut self.batch;
+        let Batch { tokens, sequences, positions, wanted, draws } = &mut self.batch;
         let inputs = [tokens, sequences, positions, &mut self.tables, wanted].map(|words| cast_slice(words));
-        let inputs =
-            [inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], cast_slice(temperatures), cast_slice(keys)];
+        let inputs = [inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], self.sampler.bytes()];
         self.programs.get_mut(&key).expect("it was just put there").run(&inputs, &mut [cast_slice_mut(draws)])?;
         Ok(&draws[..requests.len()])
     }
 
+    /// Gives the sampler a row for each request, and repeats the last up to `draws`.
+    fn set_sampler(&mut self, requests: &[Request], draws: usize) -> Result<()> {
+        // Past a sequence's length, so that they count only if the step is taken.
+        for &Request { sequence, tokens, .. } in requests {
+            self.texts[sequence * self.context + self.lengths[sequence]..][..tokens.len()].copy_from_slice(tokens);
+        }
+        let rows = (0..draws).map(|draw| {
+            let Request { sequence, tokens, is_answer, sampling } = requests[draw.min(requests.len() - 1)];
+            let text = &self.texts[sequence * self.context..][..self.lengths[sequence] + tokens.len()];
+            let (prompt, answer) = text.split_at(if is_answer { self.answers[sequence] } else { text.len() });
+            SamplerRow { sampling, prompt, answer, stream: text.len() as u64 }
+        });
+        Ok(self.sampler.set(rows)?)
+    }
+
     fn compile(&self, (count, draws): (usize, usize)) -> Result<Program> {
         let words = |shape: &[usize]| Tensor::placeholder(DType::U32, shape);
-        let (tokens, wanted, keys) = (words(&[count]), words(&[draws]), words(&[draws, 2]));
+        let (tokens, wanted, settings) = (words(&[count]), words(&[draws]), self.sampler.placeholder());
         let pages = Pages {
             tables: words(&[self.lengths.len(), self.table(1)]),
             sequences: words(&[count]),
             positions: words(&[count]),
         };
-        let temperatures = Tensor::placeholder(DType::F32, [draws]);
-        let drawn = self.decoder.logits(&tokens, &pages, &self.pools, &wanted)?.sample(&temperatures, &keys);
-        let inputs = [&tokens, &pages.sequences, &pages.positions, &pages.tables, &wanted, &temperatures, &keys];
+        let drawn = self.sampler.draws_from(&self.decoder.logits(&tokens, &pages, &self.pools, &wanted)?, &settings);
+        let inputs = [&tokens, &pages.sequences, &pages.positions, &pages.tables, &wanted, &settings];
         Ok(Program::new(&self.device, &inputs, &[&drawn])?)
     }
 }
@@ -199,18 +218,14 @@ impl Batch {
         reset(&mut self.sequences, count, PADDING);
         reset(&mut self.positions, count, 0);
         reset(&mut self.wanted, draws, 0);
-        reset(&mut self.temperatures, draws, 0.0);
-        reset(&mut self.keys, draws, [0; 2]);
         reset(&mut self.draws, draws, Draw::default());
         let mut at = 0;
-        for (draw, &Request { sequence, tokens, sampling }) in requests.iter().enumerate() {
+        for (draw, &Request { sequence, tokens, .. }) in requests.iter().enumerate() {
             for (position, &token) in (lengths[sequence]..).zip(tokens) {
                 (self.tokens[at], self.sequences[at], self.positions[at]) = (token, sequence as u32, position as u32);
                 at += 1;
             }
             self.wanted[draw] = at as u32 - 1;
-            self.temperatures[draw] = sampling.temperature;
-            self.keys[draw] = random_key(sampling.seed, (lengths[sequence] + tokens.len()) as u64);
         }
     }
 }

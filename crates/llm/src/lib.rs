@@ -24,9 +24,11 @@ mod hub;
 mod model;
 mod text;
 
+pub use tilewright_tensor::{Sampling, Stage};
+
 pub use self::config::Config;
 pub use self::decoder::Decoder;
-pub use self::engine::{Engine, Request, Sampling};
+pub use self::engine::{Engine, Request};
 pub use self::error::{Error, Result};
 pub use self::hub::{Hub, Progress};
 pub use self::model::{Completion, Finish, Model, Settings};

@@ -49,7 +49,7 @@ pub struct Completion {
     pub text: String,
     /// Every token drawn, an end token included.
     pub token_ids: Vec<u32>,
-    /// Each one's log-probability under the model, before temperature.
+    /// Each one's log-probability under the model, before any penalty, temperature or filter.
     pub logprobs: Vec<f32>,
     /// Why it ended.
     pub finish_reason: Finish,
@@ -88,13 +88,15 @@ impl Model {
         if tokens > context {
             return Err(Error::TooLong { tokens, context });
         }
+        settings.sampling.check(config.vocabulary)?;
         let mut stream = TextStream::new(&self.tokenizer, prompt, &settings.stop)?;
         let budget = settings.max_tokens.min(context - tokens);
         let mut engine = Engine::new(&self.decoder, &self.device, 1, tokens + budget)?;
         let (mut token_ids, mut logprobs, mut finish_reason) = (Vec::new(), Vec::new(), Finish::Length);
         while token_ids.len() < budget && finish_reason == Finish::Length {
             let tokens = token_ids.last().map_or(prompt.ids(), std::slice::from_ref);
-            let draw = engine.feed(Request { sequence: 0, tokens, sampling: settings.sampling })?;
+            let is_answer = !token_ids.is_empty();
+            let draw = engine.feed(Request { sequence: 0, tokens, is_answer, sampling: &settings.sampling })?;
             ensure!(
                 !draw.log_probability.is_nan(),
                 "the model's output is not a number: its weights are damaged, or overflow this precision"

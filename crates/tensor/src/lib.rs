@@ -32,5 +32,6 @@ pub use self::files::{load_npy, load_npz, load_safetensors, save_npy, save_npz, 
 pub use self::operand::{Operand, Scalar};
 pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};
 pub use self::ops::{Axes, INFER, Keep, Pairing, Rope, RopeOptions, Span, Spans};
+pub use self::ops::{Sampler, SamplerLayout, SamplerRow, Sampling, Stage};
 pub use self::program::Program;
 pub use self::tensor::Tensor;

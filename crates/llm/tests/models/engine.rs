@@ -1,9 +1,10 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::LazyLock;
 
 use serde_json::json;
 use tilewright_llm::{Config, Decoder, Engine, Request, Sampling};
-use tilewright_tensor::{DType, Device, DeviceName, Draw, Isa, Pages, Tensor, plan};
+use tilewright_tensor::{DType, Device, DeviceName, Draw, Isa, Pages, Sampler, SamplerRow, Tensor, plan};
 
 fn decoder(model_type: &str, precision: DType) -> Decoder {
     let folder = tempfile::tempdir().unwrap();
@@ -15,12 +16,16 @@ fn decoder(model_type: &str, precision: DType) -> Decoder {
     Decoder::random(Config::read(folder.path()).unwrap(), Some(precision), 1).unwrap()
 }
 
+static WARM: LazyLock<Sampling> = LazyLock::new(|| Sampling { temperature: 0.7, seed: 5, ..Sampling::default() });
+
 fn steps(model_type: &str, tokens: usize) -> String {
     let words = |shape: &[usize]| Tensor::placeholder(DType::U32, shape);
     let pages = Pages { tables: words(&[1, 4]), sequences: words(&[tokens]), positions: words(&[tokens]) };
     let pools = [0, 1].map(|_| Device::cpu().unwrap().state(DType::BF16, [4, 2, 2, 16, 16]).unwrap());
     let logits = decoder(model_type, DType::BF16).logits(&words(&[tokens]), &pages, &pools, &words(&[1])).unwrap();
-    plan(&[&logits.sample(&Tensor::placeholder(DType::F32, [1]), &words(&[1, 2]))]).unwrap().to_string()
+    let mut sampler = Sampler::new(101);
+    sampler.set([SamplerRow { sampling: &WARM, prompt: &[], answer: &[], stream: 0 }]).unwrap();
+    plan(&[&sampler.draws(&logits)]).unwrap().to_string()
 }
 
 #[test]
@@ -46,7 +51,7 @@ fn a_layer_is_five_steps_in_decoding_and_seven_in_prefill() {
 }
 
 fn request(sequence: usize, tokens: &[u32]) -> Request<'_> {
-    Request { sequence, tokens, sampling: Sampling { temperature: 0.7, seed: 5 } }
+    Request { sequence, tokens, is_answer: false, sampling: &WARM }
 }
 
 /// A prompt whole, in chunks, token by token and beside another gives one answer, which is the CPU's.
@@ -100,6 +105,37 @@ fn a_refused_step_changes_nothing() {
     assert_eq!(engine.feed(request(0, &[3; 4])).unwrap(), new().feed(request(0, &[3; 4])).unwrap());
 }
 
+#[test]
+fn penalties_see_their_own_sequence_and_leave_log_probabilities_alone() {
+    let mut engine = Engine::new(&decoder("llama", DType::F32), &Device::cpu().unwrap(), 2, 200).unwrap();
+    let (greedy, never_again) = (Sampling::default(), Sampling { presence_penalty: 1e3, ..Sampling::default() });
+    let mut answers = [vec![], vec![]];
+    for _ in 0..101 {
+        let requests = [(0, &never_again), (1, &greedy)].map(|(sequence, sampling)| {
+            let last: Option<&u32> = answers[sequence].last();
+            Request {
+                sequence,
+                tokens: last.map_or(&[1, 2], std::slice::from_ref),
+                is_answer: last.is_some(),
+                sampling,
+            }
+        });
+        let draws = engine.step(&requests).unwrap();
+        assert!(draws.iter().all(|draw| (-20.0..0.0).contains(&draw.log_probability)), "{draws:?}");
+        answers.iter_mut().zip(draws).for_each(|(answer, draw)| answer.push(draw.token));
+    }
+    // The prompt's tokens are not penalised, so each token comes exactly once.
+    answers[0].sort_unstable();
+    assert_eq!(answers[0], Vec::from_iter(0..101));
+
+    engine.clear();
+    let mut token = engine.feed(Request { sampling: &greedy, ..request(0, &[1, 2]) }).unwrap().token;
+    for &want in &answers[1] {
+        assert_eq!(token, want);
+        token = engine.feed(Request { sampling: &greedy, ..request(0, &[token]) }).unwrap().token;
+    }
+}
+
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
@@ -123,14 +159,19 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn steady_decoding_neither_compiles_nor_allocates(device: &Device) {
-    let mut engine = Engine::new(&decoder("llama", DType::BF16), device, 1, 501).unwrap();
-    let mut draw = engine.feed(request(0, &[1])).unwrap();
-    let counts = || (device.kernels_compiled(), device.plans_cached(), ALLOCATIONS.get());
-    let before = counts();
-    for _ in 0..500 {
-        draw = engine.feed(request(0, &[draw.token])).unwrap();
+    let everything = Sampling { top_k: 50, top_p: 0.9, min_p: 0.01, repetition_penalty: 1.1, ..WARM.clone() };
+    for mut sampling in [Sampling::default(), WARM.clone(), everything] {
+        let mut engine = Engine::new(&decoder("llama", DType::BF16), device, 1, 501).unwrap();
+        let mut draw = engine.feed(Request { sampling: &sampling, ..request(0, &[1]) }).unwrap();
+        let counts = || (device.kernels_compiled(), device.plans_cached(), ALLOCATIONS.get());
+        let before = counts();
+        for _ in 0..500 {
+            (sampling.seed, sampling.temperature) = (sampling.seed + 1, sampling.temperature * 1.001);
+            let tokens = &[draw.token];
+            draw = engine.feed(Request { sequence: 0, tokens, is_answer: true, sampling: &sampling }).unwrap();
+        }
+        assert_eq!(counts(), before);
     }
-    assert_eq!(counts(), before);
 }
 
 #[test]

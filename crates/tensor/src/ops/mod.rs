@@ -24,7 +24,7 @@ pub use self::attention::{Attention, Pages};
 pub use self::axes::{Axes, Keep};
 pub use self::random::random_key;
 pub use self::rope::{MAX_POSITION, Pairing, Rope, RopeOptions, Rotation};
-pub use self::sampler::Draw;
+pub use self::sampler::{Draw, Sampler, SamplerLayout, SamplerRow, Sampling, Stage};
 pub use self::shape::INFER;
 pub use self::slice::{Span, Spans};
 use crate::{Error, Tensor};
