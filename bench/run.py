@@ -2,6 +2,8 @@
 
 run.py BINARY --llama-bench PATH --gguf SMOLLM2_BF16.gguf     the CPU, beside llama.cpp
 run.py BINARY --cuda                                          an NVIDIA GPU, beside PyTorch
+run.py BINARY --ops cpu|cuda                                  the op table and the large kernels, beside PyTorch
+run.py BINARY --ops cpu|cuda --sweep [FAMILY ...]             other shapes, worst first
 """
 
 import argparse
@@ -11,9 +13,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import ops
+import sweep
+from tables import table
 
 HERE = Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,12 +29,6 @@ CONTEXT, STEPS, PREFILL = 256, 32, 512
 
 def output_of(*command: object) -> Any:
     return json.loads(subprocess.check_output([str(part) for part in command]))
-
-
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(row) + " |", flush=True)
 
 
 def ours(binary: str, model: object, row: str, *options: object) -> dict[str, float]:
@@ -119,21 +119,48 @@ def cuda(arguments: argparse.Namespace) -> None:
     )
 
 
+def operations(arguments: argparse.Namespace) -> None:
+    is_gpu = arguments.ops == "cuda"
+    families = [] if arguments.sweep is None else arguments.sweep or list(sweep.FAMILIES)
+    sets = arguments.set or ([] if families or arguments.case else ["table", "large"][: 1 + is_gpu])
+    groups = {
+        f"Set `{name}`": output_of(arguments.binary, "bench", "ops", "--list", "--json", "--set", name) for name in sets
+    }
+    groups["Cases"] = arguments.case
+    groups |= {f"Sweep of {family}": sweep.cases(family, arguments.seed, is_gpu) for family in families}
+    cases = [f"--case={case}" for group in groups.values() for case in group]
+    budget_ms = arguments.budget_ms or (25 if families else 100)
+    rows, is_whole = ops.compare(arguments.binary, arguments.ops, arguments.threads, arguments.rounds, budget_ms, cases)
+    for title, group in groups.items():
+        ops.report(title, [row for row in rows if row.name in group], is_gpu, worst_first=title.startswith("Sweep"))
+    if not is_whole or not all(row.is_right for row in rows):
+        sys.exit("some cases failed or gave a wrong result")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", help="a release build of tilewright")
     parser.add_argument("--llama-bench", help="llama.cpp's llama-bench, built for this CPU")
     parser.add_argument("--gguf", help=f"{SMOLLM2} converted to a bf16 GGUF")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes on the CPU")
+    parser.add_argument("--rounds", type=int, help="turns that each side takes: 5 beside llama.cpp, 1 for ops")
     parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--ops", choices=["cpu", "cuda", "sim"], help="time single ops on this device")
+    parser.add_argument("--set", action="append", choices=["table", "large"], help="with --ops; may be repeated")
+    parser.add_argument("--case", action="append", default=[], metavar="SPEC", help="with --ops; may be repeated")
+    parser.add_argument("--sweep", nargs="*", choices=list(sweep.FAMILIES), help="with --ops; all if none is named")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's shapes")
+    parser.add_argument("--budget-ms", type=int, help="for each timing of a case: 100, or 25 in a sweep")
     arguments = parser.parse_args()
-    if bool(arguments.llama_bench) != bool(arguments.gguf) or not (arguments.gguf or arguments.cuda):
-        parser.error("give --llama-bench with --gguf, or --cuda, or both")
+    arguments.rounds = arguments.rounds or (1 if arguments.ops else 5)
+    if bool(arguments.llama_bench) != bool(arguments.gguf) or not (arguments.gguf or arguments.cuda or arguments.ops):
+        parser.error("give --llama-bench with --gguf, or --cuda, or --ops")
     if arguments.gguf:
         cpu(arguments)
     if arguments.cuda:
         cuda(arguments)
+    if arguments.ops:
+        operations(arguments)
 
 
 if __name__ == "__main__":
