@@ -2,7 +2,7 @@ use std::io::Write;
 
 use tilewright::{Device, DeviceName, Program, Tensor};
 
-use crate::bench::{Row, time};
+use crate::bench::{Timing, time};
 use crate::{Options, Result, write_json};
 
 #[derive(serde::Serialize)]
@@ -68,5 +68,5 @@ fn matmul_us(device: &Device, m: usize, n: usize, k: usize) -> Result<f64> {
     let mut program = Program::new(device, &[], &[&x.linear(&weight).slice(0, 0..1).slice(1, 0..1)])?;
     let mut times = Vec::new();
     (0..9).try_for_each(|_| time(&mut times, || program.run(&[], &mut [&mut [0; 4]])))?;
-    Ok(Row::new("matmul", device.name(), times, 0).median_us)
+    Ok(Timing::new("matmul", device.name(), times).median_us)
 }

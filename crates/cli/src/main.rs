@@ -32,7 +32,7 @@ enum Command {
         after_help = "Example:\n  tilewright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Why is the sky blue?\""
     )]
     Generate(generate::Arguments),
-    /// Time a model's prefill and decoding
+    /// Time a model's prefill and decoding, or single ops
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
     /// List the devices, their measured rates, and why any cannot be used

@@ -1,18 +1,21 @@
+//! Times a language model's prefill and decoding.
+
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use clap::Args;
 use tilewright::llm::{Config, Decoder, Engine, Request, Sampling};
 use tilewright::random_key;
 
+use super::{Timing, time};
 use crate::{Options, Result, write_json};
 
 #[derive(Args)]
 pub struct Arguments {
     /// A model folder, or a name on the Hugging Face hub
-    model: PathBuf,
+    #[arg(required = true)]
+    model: Option<PathBuf>,
     /// Make up the weights, so that only config.json is needed
     #[arg(long)]
     random_weights: bool,
@@ -33,49 +36,19 @@ pub struct Arguments {
     warmup: usize,
 }
 
-/// The wall-clock times of one piece of work, the wait for the device included.
 #[derive(serde::Serialize)]
-pub struct Row {
-    name: String,
-    device: String,
-    min_us: f64,
-    pub median_us: f64,
-    mean_us: f64,
-    p99_us: f64,
+struct Row {
+    #[serde(flatten)]
+    timing: Timing,
     tokens_per_second: f64,
 }
 
-impl Row {
-    pub fn new(name: &str, device: &str, mut times: Vec<f64>, tokens: usize) -> Row {
-        times.sort_by(f64::total_cmp);
-        let percentile = |share: f64| times[((times.len() as f64 * share).ceil() as usize).max(1) - 1];
-        let (min_us, median_us, p99_us) = (times[0], percentile(0.5), percentile(0.99));
-        Row {
-            name: name.into(),
-            device: device.into(),
-            min_us,
-            median_us,
-            mean_us: times.iter().sum::<f64>() / times.len() as f64,
-            p99_us,
-            tokens_per_second: tokens as f64 * 1e6 / median_us,
-        }
-    }
-}
-
-/// Does `work` and adds its microseconds to `times`.
-pub fn time<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    times.push(start.elapsed().as_secs_f64() * 1e6);
-    result
-}
-
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
-    let device = options.open(options.device)?;
+    let (model, device) = (arguments.model.as_ref().ok_or("name a model")?, options.open(options.device)?);
     let decoder = if arguments.random_weights {
-        Decoder::random(Config::read(&options.hub().resolve_config(&arguments.model)?)?, options.precision(), 0)?
+        Decoder::random(Config::read(&options.hub().resolve_config(model)?)?, options.precision(), 0)?
     } else {
-        Decoder::load(&options.hub().resolve(&arguments.model)?, options.precision())?
+        Decoder::load(&options.hub().resolve(model)?, options.precision())?
     };
     let (prompt_tokens, steps, batch) =
         (arguments.prompt_tokens.get(), arguments.max_tokens.get(), arguments.batch.get());
@@ -113,8 +86,10 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         }
     }
 
-    let rows =
-        [Row::new("prefill", device.name(), prefill, prompt_tokens), Row::new("decode", device.name(), decode, batch)];
+    let rows = [("prefill", prefill, prompt_tokens), ("decode", decode, batch)].map(|(name, times, tokens)| {
+        let timing = Timing::new(name, device.name(), times);
+        Row { tokens_per_second: tokens as f64 * 1e6 / timing.median_us, timing }
+    });
     if options.json {
         return write_json(out, &rows);
     }
@@ -123,7 +98,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         "{:8} {:7} {:>12} {:>12} {:>12} {:>10}",
         "name", "device", "min µs", "median µs", "p99 µs", "tokens/s"
     )?;
-    for Row { name, device, min_us, median_us, p99_us, tokens_per_second, .. } in rows {
+    for Row { timing: Timing { name, device, min_us, median_us, p99_us, .. }, tokens_per_second } in rows {
         writeln!(out, "{name:8} {device:7} {min_us:12.1} {median_us:12.1} {p99_us:12.1} {tokens_per_second:10.1}")?;
     }
     Ok(())

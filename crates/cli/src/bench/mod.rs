@@ -1,0 +1,68 @@
+//! `bench`: times a model, or single ops.
+
+mod model;
+mod ops;
+
+use std::io::Write;
+use std::time::Instant;
+
+use clap::{Args, Subcommand};
+
+use crate::{Options, Result};
+
+#[derive(Args)]
+#[group(skip)]
+#[command(subcommand_negates_reqs = true, disable_help_subcommand = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    target: Option<Target>,
+    #[command(flatten)]
+    model: model::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Target {
+    /// Time single tensor ops
+    Ops(ops::Arguments),
+}
+
+pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
+    match &arguments.target {
+        Some(Target::Ops(arguments)) => ops::run(arguments, options, out),
+        None => model::run(&arguments.model, options, out),
+    }
+}
+
+/// The wall-clock times of one piece of work, the wait for the device included.
+#[derive(serde::Serialize)]
+pub struct Timing {
+    name: String,
+    device: String,
+    min_us: f64,
+    pub median_us: f64,
+    mean_us: f64,
+    p99_us: f64,
+}
+
+impl Timing {
+    pub fn new(name: &str, device: &str, mut times: Vec<f64>) -> Timing {
+        times.sort_by(f64::total_cmp);
+        let percentile = |share: f64| times[((times.len() as f64 * share).ceil() as usize).max(1) - 1];
+        Timing {
+            name: name.into(),
+            device: device.into(),
+            min_us: times[0],
+            median_us: percentile(0.5),
+            mean_us: times.iter().sum::<f64>() / times.len() as f64,
+            p99_us: percentile(0.99),
+        }
+    }
+}
+
+/// Does `work` and adds its microseconds to `times`.
+pub fn time<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    times.push(start.elapsed().as_secs_f64() * 1e6);
+    result
+}
