@@ -4,95 +4,133 @@
 //! operands are staged in shared memory depth-major, so that a thread reads its rows and columns as vectors. The
 //! next slab is fetched into registers while this one is multiplied.
 
-use tilewright_graph::{DType, Expr, Matmul, Result};
-use tilewright_kernel::{Array, Val};
+use tilewright_graph::{DType, Result};
+use tilewright_kernel::{Array, Capabilities, Usage, Val};
 
-use super::Parts;
-use crate::kernels::loader::{Loader, vector_width};
-use crate::kernels::{Frame, Recipe, Site, Sizes};
+use super::choice::{Cost, Problem};
+use super::job::{Item, Job, Sums};
+use crate::kernels::tiles::fragment::values;
+use crate::kernels::tiles::operand::{Operand, Piece, Reader, pieces};
+use crate::kernels::{Frame, Recipe, Sizes};
 
 const SIDE: u32 = 16;
 const THREADS: u32 = SIDE * SIDE;
-const DEPTH: u32 = 16;
 
-pub fn build(site: &Site, matmul: &Matmul, index: usize) -> Result<Recipe> {
-    let branch = &matmul.branches[index];
-    let (m, n, count) = (matmul.a.rows(), branch.epilogue.width(), branch.matrices.len());
-    let large_tiles = m.div_ceil(128) * (n * count).div_ceil(128);
-    let is_large =
-        m > 64 && large_tiles >= site.capabilities.processors as usize && site.capabilities.max_threads > 256;
-    let rows = if is_large { 8 } else { 4 };
-    let columns = rows / count.next_power_of_two() as u32;
-    let (tiles_down, tiles_across) = (m.div_ceil((SIDE * rows) as usize), n.div_ceil((SIDE * columns) as usize));
+/// The depth of a slab. Small tiles take deep ones, to wait for memory less often.
+fn slab_depth(tile: [u32; 2], matrices: usize) -> u32 {
+    (1024 / tile[0].max(tile[1] * matrices.next_power_of_two() as u32)).max(16)
+}
 
-    site.kernel("matmul_fma", THREADS, Sizes::Variable, |f| {
-        let (k, a, parts, down) =
-            (f.k, Loader::new(f, &matmul.a), Parts::new(f, index, branch), f.variable_size(tiles_down));
-        let a = Slab::new(f, &a, &matmul.a, k.block() % down, k.thread() / SIDE, rows);
-        let b = parts.matrices.iter().zip(&branch.matrices);
-        let b: Vec<_> =
-            b.map(|(b, expr)| Slab::new(f, b, expr, k.block() / down, k.thread() % SIDE, columns)).collect();
-        let slabs = || std::iter::once(&a).chain(&b);
-        let zeros = |count| (0..count).map(|_| k.variable(k.float(0.0))).collect::<Vec<_>>();
-        let sums: Vec<Vec<_>> = (0..rows).map(|_| b.iter().map(|_| zeros(columns)).collect()).collect();
+/// Padding spreads the transposing stores over the banks.
+fn pitch(rows: u32) -> u32 {
+    rows + 4
+}
 
-        k.wait();
-        slabs().for_each(|slab| slab.stage(slab.fetch(k.uint(0))));
-        k.repeat(0, a.loader.width(), DEPTH, |start| {
-            let next: Vec<_> = slabs().map(|slab| slab.fetch(start + DEPTH)).collect();
-            k.barrier();
-            for depth in 0..DEPTH {
-                let (xs, ws) = (a.read(depth), b.iter().map(|b| b.read(depth)).collect::<Vec<_>>());
-                for (sums, &x) in sums.iter().zip(&xs) {
-                    sums.iter()
-                        .flatten()
-                        .zip(ws.iter().flatten())
-                        .for_each(|(sum, &w)| sum.set(w.mul_add(x, sum.get())));
-                }
-            }
-            k.barrier();
-            slabs().zip(next).for_each(|(slab, values)| slab.stage(values));
-        });
+pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> {
+    let matrices = problem.b.len();
+    let tiles =
+        [[128, 128], [128, 64], [64, 128], [64, 64], [32, 64], [64, 32], [32, 32], [16, 64], [64, 16], [16, 16]];
+    let offer = |tile: [u32; 2]| {
+        let (depth, rows, columns) = (slab_depth(tile, matrices), tile[0] / SIDE, tile[1] / SIDE * matrices as u32);
+        let fits =
+            rows * columns <= 64 && problem.total(tile, |_, rows| 4 * depth * pitch(rows)) <= device.shared_bytes;
+        // Multiply-adds share the issue slots with loads from shared memory and with staging.
+        let busy = f64::from(2 * rows * columns + 4 * (rows + columns) + 4);
+        let resident = if rows * columns > 16 { 2 } else { 4 };
+        let alone = 1.15 * busy + 700.0 / f64::from(depth);
+        fits.then_some((
+            tile,
+            Cost { busy, alone, fixed: 2000.0 + f64::from(40 * rows * columns), resident, extra: 0.0 },
+        ))
+    };
+    tiles.into_iter().filter_map(offer).collect()
+}
 
-        let vector = vector_width(&branch.epilogue, columns.min(4) as usize);
-        for (i, sums) in (0..).zip(&sums) {
-            for j in (0..columns).step_by(vector as usize) {
-                let (row, column) = (a.first + a.owned(i), b[0].first + b[0].owned(j));
-                let products: Vec<_> = sums
-                    .iter()
-                    .map(|sums| sums[j as usize..][..vector as usize].iter().map(|sum| sum.get()).collect())
-                    .collect();
-                k.when(row.lt(a.len) & column.lt(b[0].len), || parts.finish(row, column, &products, f.always()));
-            }
-        }
-        tiles_down * tiles_across
+pub fn build(job: &Job) -> Result<Recipe> {
+    job.site.kernel("matmul_fma", THREADS, Sizes::Variable, |f| {
+        f.k.wait();
+        multiply(f, job, job.item(f, f.k.block()));
+        job.items()
     })
 }
 
-/// A block's rows of one operand, `DEPTH` columns at a time.
+/// Redoes the items that tensor cores have flagged.
+pub fn repair(job: &Job) -> Result<Recipe> {
+    job.site.kernel("matmul_repair", THREADS, Sizes::Variable, |f| {
+        let (k, warps, blocks) =
+            (f.k, job.choice.warps(), job.items().min(2 * job.site.capabilities.processors as usize));
+        let flags = f.region(job.flags.unwrap_or_default(), DType::U32, Usage::READ);
+        k.wait();
+        k.repeat(k.block(), f.variable_size(job.items()), f.variable_size(blocks), |index| {
+            let any = flags.load(index * warps, warps, None).into_iter().fold(k.uint(0), |any, flag| any | flag);
+            k.when(!any.equals(0), || {
+                multiply(f, job, job.item(f, index));
+                k.barrier();
+            });
+        });
+        blocks
+    })
+}
+
+fn multiply<'k>(f: &Frame<'k>, job: &Job, item: Item<'k>) {
+    let (k, [rows, columns], depth) = (f.k, job.choice.tile, slab_depth(job.choice.tile, job.problem.b.len()));
+    let a = job.problem.a.iter().map(|a| Slab::new(f, a, item.batch, item.row, k.thread() / SIDE, [rows, depth]));
+    let b = job.problem.b.iter().map(|b| Slab::new(f, b, item.batch, item.column, k.thread() % SIDE, [columns, depth]));
+    let slabs: Vec<_> = a.chain(b).collect();
+    let (a, b) = (&slabs[0], &slabs[1..]);
+    let sums: Vec<Vec<_>> = (0..a.each).map(|_| b.iter().map(|b| f.zeros(b.each)).collect()).collect();
+
+    slabs
+        .iter()
+        .zip(Vec::from_iter(slabs.iter().map(|slab| slab.fetch(item.depths[0]))))
+        .for_each(|(slab, values)| slab.stage(values));
+    k.repeat(item.depths[0], item.depths[1], depth, |start| {
+        let next: Vec<_> = slabs.iter().map(|slab| slab.fetch(start + depth)).collect();
+        k.barrier();
+        for depth in 0..depth {
+            let (xs, ws) = (a.read(depth), b.iter().map(|b| b.read(depth)).collect::<Vec<_>>());
+            for (sums, &x) in sums.iter().zip(&xs) {
+                sums.iter().flatten().zip(ws.iter().flatten()).for_each(|(sum, &w)| sum.set(w.mul_add(x, sum.get())));
+            }
+        }
+        k.barrier();
+        slabs.iter().zip(next).for_each(|(slab, values)| slab.stage(values));
+    });
+
+    let vector = job.vector().min(b[0].each) as usize;
+    let places = (0..a.each).flat_map(|i| (0..b[0].each).step_by(vector).map(move |j| (i, j)));
+    let results = places.map(|(i, j)| {
+        let products = sums[i as usize].iter().map(|sums| values(&sums[j as usize..][..vector])).collect();
+        Sums { row: a.owned(i), column: b[0].owned(j), products }
+    });
+    job.finish(f, item, results);
+}
+
+/// A block's rows of one operand, a slab at a time.
 struct Slab<'f, 'k> {
-    f: &'f Frame<'k>,
-    loader: &'f Loader<'f, 'k>,
+    operand: &'f Operand,
+    reader: Reader<'k>,
+    pieces: Vec<Piece<'k>>,
     shared: Array<'k>,
-    /// The block's first row, and the operand's number of rows.
     first: Val<'k>,
-    len: Val<'k>,
-    /// The thread's place along this side of the block, and how many rows it owns.
+    /// The thread's place along this side of the block, how many rows it owns, and the length of the runs it copies.
     lane: Val<'k>,
     each: u32,
-    vector: u32,
+    run: u32,
 }
 
 impl<'f, 'k> Slab<'f, 'k> {
-    fn new(f: &'f Frame<'k>, loader: &'f Loader<'f, 'k>, expr: &Expr, tile: Val<'k>, lane: Val<'k>, each: u32) -> Self {
-        let shared = f.k.shared(DType::F32, DEPTH * Self::pitch(each));
-        let vector = vector_width(expr, (16 / expr.dtype().size()).min(each as usize));
-        Slab { f, loader, shared, first: tile * (SIDE * each), len: f.variable_size(expr.rows()), lane, each, vector }
-    }
-
-    /// Padding spreads the transposing stores over the banks.
-    fn pitch(each: u32) -> u32 {
-        SIDE * each + 4
+    fn new(
+        f: &Frame<'k>,
+        operand: &'f Operand,
+        batch: Val<'k>,
+        first: Val<'k>,
+        lane: Val<'k>,
+        [rows, depth]: [u32; 2],
+    ) -> Self {
+        let (run, shared) = (operand.vector().min(rows * depth / THREADS), f.k.shared(DType::F32, depth * pitch(rows)));
+        let pieces = pieces(f, operand.as_stored(rows, depth), run);
+        Slab { operand, reader: operand.reader(f, batch), pieces, shared, first, lane, each: rows / SIDE, run }
     }
 
     /// The thread's `i`th row. Rows come in runs of four, so that neighbouring threads read neighbouring vectors.
@@ -101,38 +139,30 @@ impl<'f, 'k> Slab<'f, 'k> {
         self.lane * run + (i / run * run * SIDE + i % run)
     }
 
-    /// The (row, column) of each vector that this thread copies.
-    fn pieces(&self) -> impl Iterator<Item = (Val<'k>, Val<'k>)> {
-        let (thread, across) = (self.f.k.thread(), DEPTH / self.vector);
-        (0..self.each / self.vector)
-            .map(move |i| (thread / across + i * (THREADS / across), thread % across * self.vector))
+    fn fetch(&self, depth: Val<'k>) -> Vec<Vec<Val<'k>>> {
+        self.pieces
+            .iter()
+            .map(|&piece| self.reader.floats(self.operand.as_stored(self.first, depth), piece, self.run))
+            .collect()
     }
 
-    /// The thread's share of the slab at `start`; zeros past the operand's end.
-    fn fetch(&self, start: Val<'k>) -> Vec<Val<'k>> {
-        let width = self.loader.width();
-        let values = self.pieces().flat_map(|(row, column)| {
-            let values = self
-                .loader
-                .row((self.first + row).min(self.len - 1))
-                .at((start + column).min(width - self.vector), self.vector);
-            values.into_iter().map(move |value| (start + column).lt(width).select(value, 0.0))
-        });
-        values.collect()
-    }
-
-    fn stage(&self, values: Vec<Val<'k>>) {
-        for ((row, column), values) in self.pieces().zip(values.chunks(self.vector as usize)) {
-            (0u32..)
-                .zip(values)
-                .for_each(|(i, &value)| self.shared.set((column + i) * Self::pitch(self.each) + row, value));
+    fn stage(&self, fetched: Vec<Vec<Val<'k>>>) {
+        let pitch = pitch(self.each * SIDE);
+        for (piece, values) in self.pieces.iter().zip(fetched) {
+            if self.operand.is_transposed() {
+                self.shared.store(piece.line * pitch + piece.along, &values, None);
+            } else {
+                (0u32..)
+                    .zip(values)
+                    .for_each(|(i, value)| self.shared.set((piece.along + i) * pitch + piece.line, value));
+            }
         }
     }
 
-    /// The thread's rows at one column of the staged slab.
+    /// The thread's rows at one depth of the staged slab.
     fn read(&self, depth: u32) -> Vec<Val<'k>> {
         let run = self.each.min(4);
         let runs = (0..self.each).step_by(run as usize);
-        runs.flat_map(|i| self.shared.load(self.owned(i) + depth * Self::pitch(self.each), run, None)).collect()
+        runs.flat_map(|i| self.shared.load(self.owned(i) + depth * pitch(self.each * SIDE), run, None)).collect()
     }
 }

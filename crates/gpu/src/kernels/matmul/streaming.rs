@@ -4,11 +4,12 @@
 //! block's loads are issued at once, before the wait, so weights stream into registers while the previous launch
 //! ends. Each block computes the left operand for itself, norm included. Branches share one launch.
 
-use tilewright_graph::{Branch, Expr, Matmul, Result};
-use tilewright_kernel::{Usage, Val};
+use tilewright_graph::{Engine, Expr, Matmul, Result};
+use tilewright_kernel::{MatrixUnit, Usage, Val};
 
-use super::{Parts, matrices};
+use super::job::{Output, Sums};
 use crate::kernels::loader::{Loader, Team, vector_width};
+use crate::kernels::tiles::operand::Operand;
 use crate::kernels::{Frame, Recipe, Site, Sizes};
 
 /// The most rows that it takes.
@@ -18,6 +19,22 @@ const MAX_THREADS: usize = 256;
 /// The most loads of weights that a thread has in flight, and the most sums that it carries.
 const MAX_LOADS: usize = 16;
 const MAX_SUMS: usize = 32;
+
+fn matrices(matmul: &Matmul) -> impl Iterator<Item = &Expr> {
+    matmul.branches.iter().flat_map(|branch| &branch.matrices)
+}
+
+/// Whether this kernel takes the whole step. If not, each branch's engine is chosen by cost.
+pub fn serves(site: &Site, matmul: &Matmul) -> bool {
+    let is_wanted = match matmul.tiling.engine {
+        Some(engine) => engine == Engine::Streaming && matmul.m() <= MAX_ROWS,
+        // Every block reads the whole left operand, which with more rows outweighs its share of the right.
+        None => {
+            matmul.m() <= if site.capabilities.matrix >= MatrixUnit::Warp { Matmul::MAX_FUSED_ROWS } else { MAX_ROWS }
+        }
+    };
+    is_wanted && matmul.tiling.tile.is_none() && !matrices(matmul).filter_map(Operand::of).any(|b| b.is_transposed())
+}
 
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
     let inputs = || matrices(matmul).filter_map(Expr::as_load).map(|(input, _)| input);
@@ -39,46 +56,49 @@ pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
         let team = Team { size: threads, member: k.thread(), vector };
         let mut blocks = 0;
         for (index, branch) in matmul.branches.iter().enumerate() {
-            let sums_per_column = matmul.a.rows().next_power_of_two() * branch.matrices.len().next_power_of_two();
+            let sums_per_column = matmul.m().next_power_of_two() * branch.matrices.len().next_power_of_two();
             let columns = 1 << (share / branch.matrices.len()).clamp(1, MAX_SUMS / sums_per_column).ilog2();
-            let (first, count) = (f.size(blocks), branch.epilogue.width().div_ceil(columns));
-            let (parts, block) = (Parts::new(f, index, branch), k.block() - first);
+            let (first, count) = (f.size(blocks), matmul.batch() * branch.epilogue.width().div_ceil(columns));
+            let block = k.block() - first;
             let is_mine = if matmul.branches.len() == 1 { f.always() } else { block.lt(f.size(count)) };
-            k.when(is_mine, || tile(f, &a, &parts, branch, team, block, columns as u32));
+            k.when(is_mine, || tile(f, &a, matmul, index, team, block, columns as u32));
             blocks += count;
         }
         blocks
     })
 }
 
-/// Computes the output's columns from `block * columns`, for every row.
+/// Computes some neighbouring columns of the output, for every row of one matrix of the batch.
 fn tile<'k>(
     f: &Frame<'k>,
     a: &Loader<'_, 'k>,
-    parts: &Parts<'_, 'k>,
-    branch: &Branch,
+    matmul: &Matmul,
+    index: usize,
     team: Team<'k>,
     block: Val<'k>,
     columns: u32,
 ) {
-    let (k, m, n) = (f.k, branch.epilogue.rows() as u32, parts.epilogue.width());
-    let is_exact = branch.epilogue.width().is_multiple_of(columns as usize);
+    let (k, m, branch) = (f.k, matmul.m() as u32, &matmul.branches[index]);
+    let (matrices, output) =
+        (Vec::from_iter(branch.matrices.iter().map(|b| Loader::new(f, b))), Output::new(f, index, branch));
+    let (n, is_exact) = (output.epilogue.width(), branch.epilogue.width().is_multiple_of(columns as usize));
     let clamped = |column: Val<'k>| if is_exact { column } else { column.min(n - 1) };
-    let matrices = &parts.matrices;
-    let b: Vec<_> =
-        (0..columns).flat_map(|c| matrices.iter().map(move |b| b.row(clamped(block * columns + c)))).collect();
+    let across = (n + (columns - 1)) / columns;
+    let (batch, block) = if matmul.batch() == 1 { (k.uint(0), block) } else { (block / across, block % across) };
+    let b = (0..columns).flat_map(|c| matrices.iter().map(move |b| b.row(batch * n + clamped(block * columns + c))));
+    let b: Vec<_> = b.collect();
     let (out_row, out_column) = (k.thread() / columns, block * columns + k.thread() % columns);
     let (row, column) = (out_row.min(m - 1), clamped(out_column));
 
     k.wait();
     // Without a wait to move them above, the loads still belong ahead of the left operand's reductions.
     a.sweep(team, |depth, _| b.iter().for_each(|b| b.preload(depth, team.vector)));
-    parts.epilogue.row(row).preload(column, 1);
-    let reduced = || (0..m).map(|row| a.row(k.uint(row)).reduced(team)).collect::<Vec<_>>();
+    output.epilogue.row(batch * m + row).preload(column, 1);
+    let reduced = || (0..m).map(|row| a.row(batch * m + row).reduced(team)).collect::<Vec<_>>();
     // A norm's scale is applied to the sums, so that the products do not wait for its reduction.
     let (varying, factor) = a.split_row_factor();
-    let a_rows = if factor.is_some() { (0..m).map(|row| a.row(k.uint(row))).collect() } else { reduced() };
-    let sums: Vec<Vec<_>> = (0..m).map(|_| b.iter().map(|_| k.variable(k.float(0.0))).collect()).collect();
+    let a_rows = if factor.is_some() { (0..m).map(|row| a.row(batch * m + row)).collect() } else { reduced() };
+    let sums: Vec<Vec<_>> = (0..m).map(|_| f.zeros(b.len() as u32)).collect();
     a.sweep(team, |depth, live| {
         for (a, sums) in a_rows.iter().zip(&sums) {
             let x = a.term_at(varying, depth, team.vector);
@@ -101,5 +121,7 @@ fn tile<'k>(
         factor.into_iter().flat_map(|factor| reduced().into_iter().map(move |a| a.term_at(factor, k.uint(0), 1)[0]));
     let scale = scales.zip(0u32..).reduce(|(chosen, _), (scale, i)| (row.equals(i).select(scale, chosen), i));
     let products: Vec<_> = totals().into_iter().map(|sum| vec![scale.map_or(sum, |(scale, _)| sum * scale)]).collect();
-    k.when(out_row.lt(m) & out_column.lt(n), || parts.finish(row, column, &products, f.always()));
+    k.when(out_row.lt(m) & out_column.lt(n), || {
+        output.finish(&[(Sums { row: batch * m + row, column, products }, f.always())])
+    });
 }

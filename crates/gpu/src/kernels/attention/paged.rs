@@ -1,0 +1,125 @@
+//! Attention over the paged cache, by [`Teams`].
+//!
+//! A token's own key and value come from its expressions, not from the cache. So a lone token needs no launch to store
+//! them first, and its blocks fetch cached keys and values before the wait.
+
+use tilewright_graph::{Expr, PagedAttention, Result};
+use tilewright_kernel::{Array, Usage, Val};
+
+use super::teams::Teams;
+use crate::kernels::loader::{Loader, vector_width};
+use crate::kernels::{Frame, Recipe, Site, Sizes};
+
+pub fn build(site: &Site, attention: &PagedAttention) -> Result<Vec<Recipe>> {
+    let (limit, dim) = (16 / attention.k.dtype().size(), attention.pool_shape.dim);
+    let vector =
+        [&attention.q, &attention.k, &attention.v].map(|expr| vector_width(expr, limit)).into_iter().min().unwrap_or(1);
+    let teams = Teams::new(site, attention.q.rows(), [dim, dim], vector, None, attention.output)?;
+    let layout = Layout { attention, teams, stores_own: attention.q.dims[0] == 1 };
+    let store =
+        (!layout.stores_own).then(|| site.kernel("paged_store", teams.threads, Sizes::Fixed, |f| layout.store(f)));
+    let attend = site.kernel("paged_attention", teams.threads, Sizes::Fixed, |f| layout.attend(f));
+    [store, Some(attend), teams.join_splits(site)].into_iter().flatten().collect()
+}
+
+struct Layout<'a> {
+    attention: &'a PagedAttention,
+    teams: Teams,
+    stores_own: bool,
+}
+
+/// One token's view of one cached head, from one thread.
+struct Cache<'k> {
+    pool: Array<'k>,
+    tables: Array<'k>,
+    pages: Val<'k>,
+    table: Val<'k>,
+    head: Val<'k>,
+    position: Val<'k>,
+    /// False for padding.
+    is_real: Val<'k>,
+}
+
+impl Layout<'_> {
+    fn column<'k>(&self, f: &Frame<'k>) -> (Val<'k>, Val<'k>) {
+        self.teams.column(f, self.attention.pool_shape.dim)
+    }
+
+    /// The thread's part of one row of q, k or v.
+    fn head_of<'k>(&self, f: &Frame<'k>, expr: &Expr, row: Val<'k>) -> Vec<Val<'k>> {
+        Loader::new(f, expr).row(row).reduced(self.teams.team(f)).at(self.column(f).0, self.teams.vector)
+    }
+
+    fn cache<'k>(&self, f: &Frame<'k>, token: Val<'k>, head: Val<'k>, usage: Usage) -> Cache<'k> {
+        let a = self.attention;
+        let [sequences, pages] = a.table_shape.map(|size| f.variable_size(size));
+        let (sequence, position) = (f.input(a.sequences).get(token), f.input(a.positions).get(token));
+        Cache {
+            pool: f.input_as(a.pool, |_| usage),
+            tables: f.input(a.tables),
+            pages: f.variable_size(a.pool_shape.pages),
+            table: sequence * pages,
+            head,
+            position,
+            is_real: sequence.lt(sequences) & position.lt(pages * a.pool_shape.page_size as u32),
+        }
+    }
+
+    /// Where the thread's part of the key and of the value at `position` are, if `live`.
+    fn locate<'k>(&self, f: &Frame<'k>, cache: &Cache<'k>, position: Val<'k>, live: Val<'k>) -> [Val<'k>; 2] {
+        let shape = self.attention.pool_shape;
+        let (page_size, value_offset) = (shape.page_size as u32, shape.value_offset() as u32);
+        let page = cache.tables.load(cache.table + position / page_size, 1, Some(live))[0].min(cache.pages - 1);
+        let slot = cache.head * page_size + position % page_size;
+        let key = page * (2 * value_offset) + slot * shape.dim as u32 + self.column(f).0;
+        [key, key + value_offset]
+    }
+
+    fn store_own<'k>(&self, f: &Frame<'k>, cache: &Cache<'k>, key: &[Val<'k>], value: &[Val<'k>], live: Val<'k>) {
+        let live = live & cache.is_real & self.column(f).1;
+        for (at, values) in self.locate(f, cache, cache.position, live).into_iter().zip([key, value]) {
+            cache.pool.store(at, values, Some(live));
+        }
+    }
+
+    /// Stores every token's keys and values, a team to a head.
+    fn store(&self, f: &Frame) -> usize {
+        let (k, a, teams) = (f.k, self.attention, f.k.threads() / self.teams.lanes);
+        let (index, rows, heads) =
+            (k.block() * teams + k.thread() / self.teams.lanes, f.variable_size(a.k.rows()), a.pool_shape.heads as u32);
+        let row = index.min(rows - 1);
+        k.wait();
+        let cache = self.cache(f, row / heads, row % heads, Usage::WRITE);
+        self.store_own(f, &cache, &self.head_of(f, &a.k, row), &self.head_of(f, &a.v, row), index.lt(rows));
+        a.k.rows().div_ceil(teams as usize)
+    }
+
+    fn attend<'k>(&self, f: &Frame<'k>) -> usize {
+        let (k, a, teams) = (f.k, self.attention, self.teams);
+        let (heads, kv_heads) = (a.q.dims[1] as u32, a.pool_shape.heads as u32);
+        let (row, split) = (k.block() / teams.splits, k.block() % teams.splits);
+        let (token, kv_head) = (row / heads, row % heads / (heads / kv_heads));
+        k.wait();
+        let usage = Usage { written: self.stores_own, settled: self.stores_own, streamed: false };
+        let cache = self.cache(f, token, kv_head, usage);
+
+        let q = self.head_of(f, &a.q, row);
+        let [own_key, own_value] = [&a.k, &a.v].map(|expr| self.head_of(f, expr, token * kv_heads + kv_head));
+        let score = |key: &[Val<'k>]| teams.dot(f, &q, key) * f32::from_bits(a.scale_bits);
+        // Every team starts from the token's own score; one team counts the token.
+        let is_first = split.equals(0) & k.thread().lt(teams.lanes);
+        let own = [k.float(1.0)].into_iter().chain(own_value.iter().copied());
+        let own = own.map(|value| (is_first & cache.is_real).select(value, 0.0));
+        let start = [cache.is_real.select(score(&own_key), 0.0)].into_iter().chain(own).collect();
+
+        let fetch = |position, live| {
+            self.locate(f, &cache, position, live).map(|at| cache.pool.load(at, teams.vector, Some(live)))
+        };
+        let cached = [k.uint(0), cache.is_real.select(cache.position, 0)];
+        teams.attend(f, (row, split), start, cached, fetch, |key, _| score(key));
+        if self.stores_own {
+            self.store_own(f, &cache, &own_key, &own_value, is_first & (row % (heads / kv_heads)).equals(0));
+        }
+        a.q.rows() * teams.splits as usize
+    }
+}

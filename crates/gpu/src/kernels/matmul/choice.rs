@@ -1,0 +1,169 @@
+//! Chooses a branch's engine, tile and split of the depth, by a model of their cost in cycles.
+
+use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Tiling};
+use tilewright_kernel::{Capabilities, MatrixUnit};
+
+use super::{across, fma, mma, streaming, wgmma};
+use crate::kernels::tiles::operand::Operand;
+use crate::kernels::tiles::planes::{Planes, common_type};
+
+/// A split of the depth is a multiple of every engine's slab.
+const SPLIT_UNIT: usize = 64;
+/// The cycles that one more launch adds.
+pub const LAUNCH: f64 = 2200.0;
+
+/// One branch of a matmul, as an engine sees it.
+pub struct Problem<'a> {
+    pub matmul: &'a Matmul,
+    pub branch: &'a Branch,
+    /// `None` if it has a prologue.
+    pub a: Option<Operand>,
+    pub b: Vec<Operand>,
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub engine: Engine,
+    /// Rows, and columns of each matrix.
+    pub tile: [u32; 2],
+    pub splits: usize,
+}
+
+/// What one tile costs an engine, in cycles of a multiprocessor.
+pub struct Cost {
+    /// For each depth: when other blocks hide all waiting, and when the block is alone.
+    pub busy: f64,
+    pub alone: f64,
+    /// To start and to store.
+    pub fixed: f64,
+    /// Blocks that fit on a multiprocessor together.
+    pub resident: usize,
+    /// For launches before and after, in all.
+    pub extra: f64,
+}
+
+impl Choice {
+    /// The warps that multiply, on tensor cores.
+    pub fn warps(self) -> u32 {
+        if self.engine == Engine::Wgmma { self.tile[0] / 16 } else { mma::WARPS }
+    }
+}
+
+impl<'a> Problem<'a> {
+    pub fn new(matmul: &'a Matmul, branch: &'a Branch) -> Self {
+        let (a, b) = (Operand::of(&matmul.a), branch.matrices.iter().filter_map(Operand::of).collect());
+        Problem {
+            matmul,
+            branch,
+            a,
+            b,
+            batch: matmul.batch(),
+            m: matmul.m(),
+            n: branch.epilogue.width(),
+            k: matmul.a.width(),
+        }
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.a.iter().chain(&self.b)
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.batch * self.m * self.n
+    }
+
+    /// The type in which tensor cores would multiply.
+    pub fn dtype(&self) -> DType {
+        common_type(self.operands().map(|operand| operand.dtype))
+    }
+
+    /// Whether they would need planes.
+    pub fn is_split(&self) -> bool {
+        self.operands().any(|operand| operand.dtype != self.dtype())
+    }
+
+    /// The products of planes, over all matrices.
+    pub fn products(&self) -> usize {
+        let planes = |dtype| Planes::of(dtype, self.dtype());
+        self.b.iter().map(|b| planes(self.matmul.a.dtype()).products(planes(b.dtype)).len()).sum()
+    }
+
+    /// The sum of `size(operand, its rows in the tile)`.
+    pub fn total(&self, tile: [u32; 2], size: impl Fn(&Operand, u32) -> u32) -> u32 {
+        self.a.iter().map(|a| size(a, tile[0])).chain(self.b.iter().map(|b| size(b, tile[1]))).sum()
+    }
+
+    pub fn items(&self, Choice { tile, splits, .. }: Choice) -> usize {
+        splits * self.batch * self.m.div_ceil(tile[0] as usize) * self.n.div_ceil(tile[1] as usize)
+    }
+
+    pub fn depth_per_split(&self, splits: usize) -> usize {
+        self.k.div_ceil(splits).next_multiple_of(SPLIT_UNIT)
+    }
+
+    /// Every tile that an engine offers here, with its cost.
+    fn offers(&self, engine: Engine, device: Capabilities) -> Vec<([u32; 2], Cost)> {
+        let needed = if self.dtype() == DType::F16 { MatrixUnit::WarpF16 } else { MatrixUnit::Warp };
+        match engine {
+            Engine::Streaming if self.m <= streaming::MAX_ROWS => across::offers(self),
+            _ if self.a.is_none() => Vec::new(),
+            Engine::Fma => fma::offers(self, device),
+            Engine::Mma if device.matrix >= needed => mma::offers(self, device),
+            Engine::Wgmma if device.matrix == MatrixUnit::Warpgroup => wgmma::offers(self, device),
+            _ => Vec::new(),
+        }
+    }
+
+    fn cycles(&self, choice: Choice, cost: &Cost, processors: usize) -> f64 {
+        let (each, depth) = (self.items(choice).div_ceil(processors), self.depth_per_split(choice.splits) as f64);
+        let busy = each as f64 * (depth * cost.busy + cost.fixed / cost.resident as f64);
+        let waiting = each.div_ceil(cost.resident) as f64 * (depth * cost.alone + cost.fixed);
+        // Partial sums are written and read again, at some 16 bytes a cycle.
+        let partials = (choice.splits * self.outputs() * self.b.len()) as f64 / (2 * processors) as f64;
+        busy.max(waiting) + cost.extra + if choice.splits > 1 { LAUNCH + partials } else { 0.0 }
+    }
+
+    pub fn choose(&self, device: Capabilities) -> Result<Choice> {
+        let Tiling { engine: required, tile: pinned } = self.matmul.tiling;
+        let engines = [Engine::Streaming, Engine::Wgmma, Engine::Mma, Engine::Fma].into_iter();
+        let offers = engines
+            .flat_map(|engine| self.offers(engine, device).into_iter().map(move |(tile, cost)| (engine, tile, cost)));
+        let offers: Vec<_> = offers.collect();
+        let allowed = offers.iter().filter(|(engine, tile, _)| {
+            required.is_none_or(|required| required == *engine)
+                && pinned.is_none_or(|pinned| pinned == tile.map(|side| side as usize))
+        });
+        let splits =
+            [1, 2, 4, 8, 16, 32].into_iter().filter(|&splits| (splits - 1) * self.depth_per_split(splits) < self.k);
+        let priced = allowed.flat_map(|(engine, tile, cost)| {
+            let choices = splits.clone().map(|splits| Choice { engine: *engine, tile: *tile, splits });
+            choices.map(|choice| (choice, self.cycles(choice, cost, device.processors as usize)))
+        });
+        let priced =
+            priced.filter(|(choice, _)| std::env::var("TW_SPLITS").map_or(true, |s| s == choice.splits.to_string())); // TUNING
+        let best = priced.min_by(|a, b| a.1.total_cmp(&b.1)).inspect(|(c, cycles)| {
+            // TUNING
+            if std::env::var("TW_SAY").is_ok() {
+                eprintln!("{:?} {:?} {} {:.0}", c.engine, c.tile, c.splits, cycles)
+            } // TUNING
+        }); // TUNING
+        best.map(|(choice, _)| choice).ok_or_else(|| {
+            let wanted = [
+                required.map(|engine| format!(" on the {engine:?} engine")),
+                pinned.map(|tile| format!(" in tiles of {tile:?}")),
+            ];
+            let menu = offers
+                .chunk_by(|a, b| a.0 == b.0)
+                .map(|same| format!("{:?} {:?}", same[0].0, Vec::from_iter(same.iter().map(|offer| offer.1))));
+            let ((m, n, k), wanted) = ((self.m, self.n, self.k), String::from_iter(wanted.into_iter().flatten()));
+            Error::Invalid(format!(
+                "this device cannot run a {m}x{n}x{k} matmul{wanted}; it offers {}",
+                Vec::from_iter(menu).join(", ")
+            ))
+        })
+    }
+}

@@ -1,0 +1,7 @@
+//! Getting tiles of matrices to where they are multiplied, for matmul and attention alike.
+
+pub mod fragment;
+pub mod operand;
+pub mod planes;
+pub mod ring;
+pub mod staged;

@@ -1,0 +1,243 @@
+//! Hopper's pipeline: one thread has the copy engine fill a ring of stages in shared memory, while warpgroups multiply.
+
+use tilewright_graph::{DType, Result};
+use tilewright_kernel::ir::{Extent, Matrix, Place, Tile, TileMap};
+use tilewright_kernel::{Array, Usage, Val};
+
+use super::operand::{Axis, Operand, pieces};
+use super::planes::Planes;
+use crate::kernels::frame::Region;
+use crate::kernels::{Frame, Recipe, Site, Sizes};
+
+/// Threads in a warpgroup, and the rows that it multiplies.
+pub const GROUP: u32 = 128;
+pub const GROUP_ROWS: u32 = 64;
+
+/// An operand as the copy engine reads it: where it is, or from a copy that is split into planes and aligned.
+pub struct Source {
+    pub operand: Operand,
+    pub planes: Planes,
+    copy: Option<Region>,
+}
+
+impl Source {
+    /// Whether the copy engine can read the operand where it is.
+    pub fn is_direct(operand: &Operand, dtype: DType) -> bool {
+        let lines = operand.as_stored(operand.rows, operand.depth).0;
+        operand.dtype == dtype
+            && operand.aligns_to(8)
+            && distinct(operand).len() <= 2
+            && (lines.stride > 0 || lines.size == 1)
+    }
+
+    pub fn new(operand: &Operand, dtype: DType, scratch: &mut Region) -> Source {
+        let mut source = Source { operand: operand.clone(), planes: Planes::of(operand.dtype, dtype), copy: None };
+        source.copy = (!Source::is_direct(operand, dtype))
+            .then(|| scratch.next(2 * source.copied().iter().map(|axis| axis.size).product::<usize>()));
+        source
+    }
+
+    /// The copy's axes: along padded lines, across them, planes, and matrices that differ.
+    fn copied(&self) -> [Axis; 4] {
+        let (lines, along) = self.operand.as_stored(self.operand.rows, self.operand.depth);
+        let matrices = distinct(&self.operand).iter().map(|axis| axis.size).product();
+        let mut stride = 1;
+        [along.size.next_multiple_of(8), lines.size, self.planes.count as usize, matrices].map(|size| {
+            stride *= size;
+            Axis { size, stride: stride / size }
+        })
+    }
+
+    /// The launch that makes the copy, if one is needed.
+    pub fn copy(&self, site: &Site) -> Option<Result<Recipe>> {
+        const LINES: u32 = 16;
+        let (region, [along, lines, planes, matrices], run) = (self.copy?, self.copied(), self.planes.run());
+        let compact = Operand { batch: distinct(&self.operand), ..self.operand.clone() };
+        let (down, across) = (lines.size.div_ceil(LINES as usize), along.size.div_ceil(32 * run as usize));
+        Some(site.kernel("matmul_planes", 256, Sizes::Variable, |f| {
+            let (k, out) = (f.k, f.region(region, DType::U32, Usage::WRITE));
+            let [len, count, plane, matrix, blocks_down, blocks_across] =
+                [along.size, lines.size, planes.stride, matrices.stride, down, across]
+                    .map(|size| f.variable_size(size));
+            let (band, batch) = (k.block() / blocks_across, k.block() / blocks_across / blocks_down);
+            let (origin, reader) =
+                ((band % blocks_down * LINES, k.block() % blocks_across * (32 * run)), compact.reader(f, batch));
+            k.wait();
+            let loaded = pieces(f, (LINES, 32 * run), run)
+                .into_iter()
+                .map(|piece| (piece, self.planes.load(&reader, origin, piece)));
+            for (piece, loaded) in Vec::from_iter(loaded) {
+                let (line, at) = (origin.0 + piece.line, origin.1 + piece.along);
+                for (i, words) in (0u32..).zip(self.planes.words(&loaded)) {
+                    out.store(
+                        (batch * matrix + plane * i + line * len + at) / 2,
+                        &words,
+                        Some(line.lt(count) & at.lt(len)),
+                    );
+                }
+            }
+            matrices.size * down * across
+        }))
+    }
+
+    /// Tiles of `[rows, depth]`, both multiples of 64.
+    pub fn tiles<'f, 'k>(&'f self, f: &'f Frame<'k>, [rows, depth]: [u32; 2]) -> Tiles<'f, 'k> {
+        let ((lines, len), operand) = (self.operand.as_stored(rows, depth), &self.operand);
+        let (array, offset, axes) = match self.copy {
+            Some(region) => (f.region(region, self.planes.dtype, Usage::READ), 0, self.copied()),
+            None => {
+                let ((lines, along), mut batch) = (operand.as_stored(operand.rows, operand.depth), distinct(operand));
+                let mut next = || batch.pop().unwrap_or(Axis { size: 1, stride: 0 });
+                (f.input(operand.input), operand.offset, [along, lines, next(), next()])
+            }
+        };
+        let strides = [1, 2, 3].map(|i| axes[i].stride.max(8) as u32);
+        let map =
+            array.tile_map(lines, Extent { offset: offset as u32, sizes: axes.map(|axis| axis.size as u32), strides });
+        Tiles { f, source: self, map, panel: lines * TileMap::LINE_WORDS, panels: len / TileMap::LINE }
+    }
+}
+
+/// The batch axes that are not broadcast.
+fn distinct(operand: &Operand) -> Vec<Axis> {
+    operand.batch.iter().copied().filter(|axis| axis.stride > 0).collect()
+}
+
+/// A source's tiles in shared memory: plane by plane, in panels of lines that are 64 elements long.
+pub struct Tiles<'f, 'k> {
+    f: &'f Frame<'k>,
+    source: &'f Source,
+    map: usize,
+    /// Words in a panel, and panels in a plane.
+    panel: u32,
+    panels: u32,
+}
+
+impl<'k> Tiles<'_, 'k> {
+    pub fn planes(&self) -> Planes {
+        self.source.planes
+    }
+
+    pub fn words(&self) -> u32 {
+        self.planes().count * self.panels * self.panel
+    }
+
+    /// The copy engine's last two coordinates for a batch index.
+    pub fn locate(&self, batch: Val<'k>) -> [Val<'k>; 2] {
+        let (operand, zero) = (&self.source.operand, self.f.k.uint(0));
+        let mut own =
+            operand.coordinates(self.f, batch).into_iter().zip(&operand.batch).filter(|(_, axis)| axis.stride > 0);
+        match self.source.copy {
+            Some(_) => [zero, own.fold(zero, |sum, (coordinate, axis)| sum * self.f.size(axis.size) + coordinate)],
+            None => [(); 2].map(|()| own.next_back().map_or(zero, |(coordinate, _)| coordinate)),
+        }
+    }
+
+    /// Starts copying the tile at a row and depth to the word `to` of a stage.
+    pub fn copy(&self, stage: &Stage<'k>, to: u32, [inner, outer]: [Val<'k>; 2], row: Val<'k>, depth: Val<'k>) {
+        let (line, along) = self.source.operand.as_stored(row, depth);
+        for (plane, panel) in
+            (0..self.planes().count).flat_map(|plane| (0..self.panels).map(move |panel| (plane, panel)))
+        {
+            let place = stage.words.place(stage.start + (to + (plane * self.panels + panel) * self.panel));
+            self.f.k.copy_tile(
+                self.map,
+                [along + panel * TileMap::LINE, line, inner + plane, outer],
+                place,
+                stage.full,
+            );
+        }
+    }
+
+    /// Sixteen depths of a plane of the tile at the word `at` of a stage, from the `group`th 64 rows on.
+    pub fn at(&self, stage: &Stage<'k>, at: u32, plane: u32, group: Val<'k>, depth: u32) -> Tile {
+        let (start, is_transposed) =
+            (stage.start + (at + plane * self.panels * self.panel), self.source.operand.is_transposed());
+        let within = match is_transposed {
+            true => group * self.panel + depth * TileMap::LINE_WORDS,
+            false => {
+                group * (GROUP_ROWS * TileMap::LINE_WORDS)
+                    + (depth / TileMap::LINE * self.panel + depth % TileMap::LINE / 2)
+            }
+        };
+        Tile { at: stage.words.place(start + within), transposed: is_transposed.then_some(self.panel) }
+    }
+}
+
+/// Stages that are filled and emptied in turn. Each side counts its own uses.
+pub struct Ring<'f, 'k> {
+    f: &'f Frame<'k>,
+    words: Array<'k>,
+    /// For each stage, one that says it is full and one that says it is free.
+    signals: Array<'k>,
+    stages: u32,
+    stage_words: u32,
+}
+
+pub struct Stage<'k> {
+    words: Array<'k>,
+    start: Val<'k>,
+    full: Place,
+}
+
+impl<'f, 'k> Ring<'f, 'k> {
+    /// Rings for a block whose last warpgroup fills them, each given as its stages and their words.
+    pub fn set_up<const N: usize>(f: &'f Frame<'k>, sizes: [(u32, u32); N]) -> [Self; N] {
+        let k = f.k;
+        let arrays = sizes.map(|(stages, words)| (k.shared(DType::U32, stages * words), stages, words));
+        let rings = arrays.map(|(words, stages, stage_words)| Ring {
+            f,
+            words,
+            signals: k.shared(DType::U32, 4 * stages),
+            stages,
+            stage_words,
+        });
+        k.when(k.thread().equals(0), || {
+            for (ring, stage) in rings.iter().flat_map(|ring| (0..ring.stages).map(move |stage| (ring, k.uint(stage))))
+            {
+                k.matrix(Matrix::InitSignal { signal: ring.signal(stage, 0), count: 1 });
+                k.matrix(Matrix::InitSignal { signal: ring.signal(stage, 1), count: (k.threads() - GROUP) / 32 });
+            }
+        });
+        k.barrier();
+        rings
+    }
+
+    /// Has one thread of the last warpgroup run `produce`, and gives that group's registers to the others.
+    pub fn start_producer(f: &Frame<'k>, produce: impl FnOnce()) {
+        let (k, consumers) = (f.k, f.k.threads() - GROUP);
+        let set_registers = |count| (consumers > GROUP).then(|| k.matrix(Matrix::Registers(count)));
+        k.fork(!k.thread().lt(consumers), || {
+            set_registers(40);
+            k.when(k.thread().equals(consumers), produce);
+        });
+        set_registers(232);
+    }
+
+    fn signal(&self, count: Val<'k>, which: u32) -> Place {
+        self.signals.place(count % self.stages * 4 + 2 * which)
+    }
+
+    fn stage(&self, count: Val<'k>) -> Stage<'k> {
+        Stage { words: self.words, start: count % self.stages * self.stage_words, full: self.signal(count, 0) }
+    }
+
+    /// Waits until the stage for the `count`th use is free. The caller then starts copies of all its words.
+    pub fn to_fill(&self, count: Val<'k>) -> Stage<'k> {
+        self.f.k.await_signal(self.signal(count, 1), (count / self.stages & 1) ^ 1);
+        self.f.k.matrix(Matrix::Arrive { signal: self.signal(count, 0), bytes: 4 * self.stage_words });
+        self.stage(count)
+    }
+
+    /// Waits until the stage for the `count`th use is full.
+    pub fn to_read(&self, count: Val<'k>) -> Stage<'k> {
+        self.f.k.await_signal(self.signal(count, 0), count / self.stages & 1);
+        self.stage(count)
+    }
+
+    /// Says, if `when` holds, that this warp is done with the `count`th use.
+    pub fn release(&self, count: Val<'k>, when: Val<'k>) {
+        let (k, signal) = (self.f.k, self.signal(count, 1));
+        k.when(when & (k.thread() % 32).equals(0), || k.matrix(Matrix::Arrive { signal, bytes: 0 }));
+    }
+}
