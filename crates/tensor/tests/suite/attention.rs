@@ -59,12 +59,27 @@ fn dense(_: &Device) -> Vec<Tensor> {
         (F16, [2, 1, 1, 130, 33, 40, 40], Attention { mask: Some(random(F16, &[130, 33], 9)), ..plain.clone() }),
         (F16, [2, 6, 2, 1, 77, 64, 64], Attention { mask: Some(padding(77)), ..plain.clone() }),
         (F32, [1, 1, 1, 2, 0, 4, 4], plain.clone()),
+        (F32, [2, 2, 1, 70, 90, 24, 18], Attention { mask: Some(padding(90)), ..causal.clone() }),
+        (F32, [1, 1, 1, 100, 50, 128, 128], causal.clone()),
+        (BF16, [1, 3, 1, 50, 70, 36, 7], Attention { window: Some(20), ..plain.clone() }),
+        (BF16, [1, 1, 1, 150, 80, 200, 256], causal.clone()),
+        (F16, [1, 2, 2, 140, 400, 64, 128], Attention { window: Some(150), ..causal.clone() }),
     ] {
         // Heads are views, as they are after a projection.
         let draw = |heads, len, dim, seed| random(dtype, &[batch, len, heads, dim], seed).transpose(1, 2);
         let q = (draw(heads, queries, dim, 1) * 4.0).to(&Device::cpu().unwrap()).unwrap();
         cases.push(q.attention(&draw(kv_heads, keys, dim, 2), &draw(kv_heads, keys, value_dim, 3), &options));
     }
+    // Keys that are stored transposed, and values that planes cannot hold.
+    for dtype in [F32, BF16] {
+        let (q, k) = (random(dtype, &[1, 1, 72, 16], 4), random(dtype, &[1, 1, 16, 72], 5).transpose(2, 3));
+        cases.push(q.attention(&k, &k, &plain));
+        cases.push(q.slice(2, 0..2).attention(&k, &k, &plain));
+    }
+    let q = random(F32, &[1, 1, 72, 16], 4);
+    let [tiny, infinite] = [&q * 1e-37, Tensor::arange(16).equals(3).select(f64::INFINITY, &q)]
+        .map(|v| v.to(&Device::cpu().unwrap()).unwrap());
+    cases.extend([q.attention(&q, &tiny, &causal) * 1e37, q.attention(&q, &infinite, &causal)]);
     cases
 }
 

@@ -9,18 +9,27 @@ use tilewright_kernel::{Kernel, ptx, wgsl};
 use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
-    let cases = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS]
-        .concat()
-        .into_iter()
-        .flat_map(|group| group(&Device::cpu().unwrap()));
-    let plans: Vec<_> = cases.map(|case| plan(&[&case]).unwrap()).collect();
-    let all = capabilities
-        .iter()
-        .flat_map(|&c| plans.iter().flat_map(move |plan| tilewright_gpu::kernels_of(plan, c).unwrap()));
-    let kernels: HashSet<_> = all.collect();
-    let names: HashSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
-    assert_eq!(names, HashSet::from_iter(tilewright_gpu::kernel_names()), "the suite must reach every kernel");
+    let groups = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS];
+    let cases = groups.concat().into_iter().flat_map(|group| group(&Device::cpu().unwrap()));
+    let mut kernels = HashSet::new();
+    for case in cases.chain(crate::engines::required().into_iter().map(|(_, case)| case)) {
+        let plan = plan(&[&case]).unwrap();
+        for &capabilities in capabilities {
+            match tilewright_gpu::kernels_of(&plan, capabilities) {
+                Ok(found) => kernels.extend(found),
+                Err(error) => {
+                    assert!(["it offers", "f64"].iter().any(|why| error.to_string().contains(why)), "{error}")
+                }
+            }
+        }
+    }
     kernels
+}
+
+#[test]
+fn the_suite_reaches_every_kernel() {
+    let names: HashSet<_> = kernels(&[Capabilities::cuda(90, 132)]).iter().map(|kernel| kernel.name).collect();
+    assert_eq!(names, HashSet::from_iter(tilewright_gpu::kernel_names()));
 }
 
 #[test]

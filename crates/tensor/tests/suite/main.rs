@@ -5,6 +5,7 @@ mod attention;
 mod cases;
 mod compare;
 mod emitters;
+mod engines;
 mod faults;
 mod fusion;
 mod matmul;
@@ -37,10 +38,11 @@ fn cpus() -> Vec<Device> {
 }
 
 /// Each subgroup size, with few and many multiprocessors so that both small and large tiles are chosen.
-fn capabilities() -> [Capabilities; 4] {
+fn capabilities() -> [Capabilities; 5] {
     let portable = Capabilities::PORTABLE;
     [
         Capabilities::cuda(90, 132),
+        Capabilities::cuda(90, 2),
         Capabilities { subgroup: 64, matrix: portable.matrix, ..Capabilities::cuda(90, 1) },
         Capabilities { subgroup: 16, ..portable },
         portable,

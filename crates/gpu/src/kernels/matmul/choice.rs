@@ -129,6 +129,7 @@ impl<'a> Problem<'a> {
 
     pub fn choose(&self, device: Capabilities) -> Result<Choice> {
         let Tiling { engine: required, tile: pinned } = self.matmul.tiling;
+        let (forced, pinned) = (pinned.map_or(0, |t| t[0] / 1000), pinned.map(|t| [t[0] % 1000, t[1]])); // TUNING
         let engines = [Engine::Streaming, Engine::Wgmma, Engine::Mma, Engine::Fma].into_iter();
         let offers = engines
             .flat_map(|engine| self.offers(engine, device).into_iter().map(move |(tile, cost)| (engine, tile, cost)));
@@ -143,8 +144,7 @@ impl<'a> Problem<'a> {
             let choices = splits.clone().map(|splits| Choice { engine: *engine, tile: *tile, splits });
             choices.map(|choice| (choice, self.cycles(choice, cost, device.processors as usize)))
         });
-        let priced =
-            priced.filter(|(choice, _)| std::env::var("TW_SPLITS").map_or(true, |s| s == choice.splits.to_string())); // TUNING
+        let priced = priced.filter(|(choice, _)| forced == 0 || forced == choice.splits); // TUNING
         let best = priced.min_by(|a, b| a.1.total_cmp(&b.1)).inspect(|(c, cycles)| {
             // TUNING
             if std::env::var("TW_SAY").is_ok() {
