@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tilewright_graph::{Buffer, Error, HostBytes, Result, ensure};
 
+use crate::Isa;
 use crate::kernels::Packing;
 use crate::memory::{Block, Region};
 use crate::pool::Pool;
@@ -76,7 +77,7 @@ impl Data {
 
     /// The packed form, which is made once and shared by all plans. A weight is then held once: a mapped file's pages
     /// are released, and other memory is freed unless a plan reads it as it is.
-    pub fn packed(&self, packing: &Packing, pool: &mut Pool) -> Result<Arc<Plain>> {
+    pub fn packed(&self, packing: &Packing, isa: Isa, pool: &mut Pool) -> Result<Arc<Plain>> {
         let mut forms = self.0.lock();
         if let Some((_, packed)) = forms.packed.iter().find(|(known, _)| known == packing) {
             return Ok(packed.clone());
@@ -84,13 +85,15 @@ impl Data {
         let (plain, packed) = (forms.plain()?, Block::dense(packing.bytes())?);
         let (from, to, is_whole) = (plain.region(), packed.region(), packing.is_all_of(plain.region().len()));
         let mut is_released = false;
-        let step = if is_whole { RELEASE_BYTES.div_ceil(packing.panel_bytes()) } else { packing.panels() };
-        for first in (0..packing.panels()).step_by(step) {
-            let count = step.min(packing.panels() - first);
-            pool.run(&[count], 0, &|_, panel, _| packing.pack(from, to, first + panel))?;
+        let groups: Vec<_> = packing.groups().collect();
+        let step = if is_whole { RELEASE_BYTES.div_ceil(packing.bytes() / groups.len()) } else { groups.len() };
+        for groups in groups.chunks(step) {
+            // SAFETY: each group of panels is packed by one task.
+            pool.run(&[groups.len()], 0, &|_, at, _| unsafe { packing.pack_whole(isa, from, groups[at].clone(), to) })?;
             if let Plain::Borrowed(host) = &*plain {
                 let start = |panel| packing.source_byte(panel).min(from.len());
-                is_released = host.release(if is_whole { start(first)..start(first + count) } else { 0..from.len() });
+                let done = start(groups[0].start)..start(groups[groups.len() - 1].end);
+                is_released = host.release(if is_whole { done } else { 0..from.len() });
             }
         }
         if is_whole && !is_released && Arc::strong_count(&plain) == 2 {

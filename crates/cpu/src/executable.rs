@@ -50,7 +50,7 @@ impl Compiled {
             held.push(plain);
             held[held.len() - 1].region()
         };
-        let own = |bytes| Block::dense(bytes).map(|block| Arc::new(Plain::Owned(block)));
+        let own = |bytes| Block::reused(bytes).map(|block| Arc::new(Plain::Owned(block)));
 
         let (shared_at, shared_bytes) =
             (plan.arena_bytes.next_multiple_of(ALIGNMENT), self.kernels.iter().map(|k| k.shared_bytes()).max());
@@ -81,17 +81,18 @@ impl Compiled {
             let inputs = step.inputs.iter().enumerate();
             let inputs =
                 inputs.map(|(i, &value)| if kernel.reads_plain(i) { locate(value) } else { Ok(Region::EMPTY) });
+            let shared = arena.part(shared_at, kernel.shared_bytes());
             steps.push(Io {
-                inputs: inputs.collect::<Result<_>>()?,
+                inputs: inputs.chain([Ok(shared)]).collect::<Result<_>>()?,
                 outputs: step.outputs.iter().map(|&value| locate(value)).collect::<Result<_>>()?,
                 weights: Vec::new(),
-                shared: arena.part(shared_at, kernel.shared_bytes()),
+                shared,
             });
         }
         for ((step, kernel), io) in plan.steps.iter().zip(&self.kernels).zip(&mut steps) {
             for (input, packing) in kernel.weights() {
                 let data = data(step.inputs[input]).expect("weights are bound inputs")?;
-                io.weights.push(hold(data.packed(packing, pool)?));
+                io.weights.push(hold(data.packed(packing, self.context.isa, pool)?));
             }
         }
         Ok(Frame { steps, feeds, outputs, _held: held })

@@ -23,11 +23,14 @@ impl Isa {
 
     /// The f32 lanes in a vector.
     pub(crate) fn lanes(self) -> usize {
-        fn lanes<S: Simd>(_: S) -> usize {
-            S::f32s::LEN
-        }
         dispatch!(self.0, simd => lanes(simd))
     }
+}
+
+/// The same, as a constant.
+#[inline(always)]
+pub(crate) fn lanes<S: Simd>(_: S) -> usize {
+    S::f32s::LEN
 }
 
 impl fmt::Display for Isa {

@@ -7,6 +7,7 @@ mod isa;
 mod kernels;
 mod memory;
 mod pool;
+mod spare;
 
 use std::sync::Arc;
 

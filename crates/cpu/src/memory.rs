@@ -4,6 +4,8 @@ use bytemuck::Pod;
 use memmap2::MmapMut;
 use tilewright_graph::{Error, Result};
 
+use crate::spare::SPARE;
+
 /// From this size blocks are mapped, so that pages cost nothing until they are used and go back when dropped.
 const MIN_MAPPED: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
@@ -21,14 +23,14 @@ pub fn prefetch<T>(data: &[T], ahead: usize, bytes: usize) {
     }
 }
 
-/// Zeroed memory that starts on a cache line.
-pub struct Block {
+/// Memory from the system, which starts on a cache line.
+pub struct Allocation {
     region: Region,
     mapping: Option<MmapMut>,
 }
 
-impl Block {
-    pub fn zeroed(len: usize) -> Result<Block> {
+impl Allocation {
+    pub fn zeroed(len: usize) -> Result<Allocation> {
         let exhausted = || Error::OutOfMemory { device: "cpu".into(), requested: len, free: None };
         let mut mapping = (len >= MIN_MAPPED).then(|| MmapMut::map_anon(len)).transpose().map_err(|_| exhausted())?;
         let start = match &mut mapping {
@@ -36,21 +38,63 @@ impl Block {
             // SAFETY: the layout's size is not zero.
             None => unsafe { alloc::alloc_zeroed(Self::layout(len)) },
         };
-        if start.is_null() { Err(exhausted()) } else { Ok(Block { region: Region { start, len }, mapping }) }
+        if start.is_null() { Err(exhausted()) } else { Ok(Allocation { region: Region { start, len }, mapping }) }
+    }
+
+    fn layout(len: usize) -> Layout {
+        Layout::from_size_align(len.max(1), CACHE_LINE).expect("blocks on the heap are small")
+    }
+
+    pub fn len(&self) -> usize {
+        self.region.len
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.mapping.is_none() {
+            // SAFETY: `zeroed` allocated it with this layout.
+            unsafe { alloc::dealloc(self.region.start, Self::layout(self.region.len)) }
+        }
+    }
+}
+
+/// Memory that one owner has.
+pub struct Block {
+    region: Region,
+    allocation: Option<Allocation>,
+    /// It is kept for another owner when this one is done.
+    is_reused: bool,
+}
+
+impl Block {
+    pub const EMPTY: Block = Block { region: Region::EMPTY, allocation: None, is_reused: false };
+
+    pub fn zeroed(len: usize) -> Result<Block> {
+        SPARE.lock().make_room(len);
+        let allocation = Allocation::zeroed(len)?;
+        Ok(Block { region: allocation.region, allocation: Some(allocation), is_reused: false })
     }
 
     /// A block that will be written in full, for which large pages mean fewer faults and TLB misses.
     pub fn dense(len: usize) -> Result<Block> {
         let block = Block::zeroed(len)?;
         #[cfg(target_os = "linux")]
-        if let Some(mapping) = &block.mapping {
+        if let Some(Allocation { mapping: Some(mapping), .. }) = &block.allocation {
             _ = mapping.advise(memmap2::Advice::HugePage);
         }
         Ok(block)
     }
 
-    fn layout(len: usize) -> Layout {
-        Layout::from_size_align(len.max(1), CACHE_LINE).expect("blocks on the heap are small")
+    /// The same for a run's results, which come and go. It holds whatever its last owner left.
+    pub fn reused(len: usize) -> Result<Block> {
+        if len == 0 {
+            return Ok(Block::EMPTY);
+        }
+        let (room, spare) = (len.max(CACHE_LINE), SPARE.lock().take(len.max(CACHE_LINE)));
+        let allocation = if spare.is_some() { spare } else { Block::dense(room)?.allocation.take() };
+        let region = allocation.as_ref().map_or(Region::EMPTY, |allocation| allocation.region.part(0, len));
+        Ok(Block { region, allocation, is_reused: true })
     }
 
     pub fn region(&self) -> Region {
@@ -65,9 +109,8 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if self.mapping.is_none() {
-            // SAFETY: `zeroed` allocated it with this layout.
-            unsafe { alloc::dealloc(self.region.start, Self::layout(self.region.len)) }
+        if let Some(allocation) = self.allocation.take_if(|_| self.is_reused) {
+            SPARE.lock().keep(allocation);
         }
     }
 }

@@ -18,6 +18,9 @@ use crate::memory::Block;
 /// How long an idle worker spins before it parks: longer than the gap between two decoding steps.
 const SPIN: Duration = Duration::from_micros(500);
 
+/// More scratch than this for each thread is freed after the run that needed it.
+const MAX_KEPT_SCRATCH: usize = 32 << 20;
+
 /// A thread's own memory.
 pub struct Scratch {
     pub block: Block,
@@ -56,8 +59,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize) -> Result<Pool> {
-        let scratch = (0..threads).map(|_| Ok(Mutex::new(Scratch { block: Block::zeroed(0)?, holds: None })));
-        let scratch = scratch.collect::<Result<_>>()?;
+        let scratch = (0..threads).map(|_| Mutex::new(Scratch { block: Block::EMPTY, holds: None })).collect();
         let shared =
             Arc::new(Shared { job: RwLock::new(None), round: Counter::default(), closing: false.into(), scratch });
         let mut pool = Pool { shared, workers: Vec::new(), scratch_bytes: 0 };
@@ -88,6 +90,10 @@ impl Pool {
         if is_shared {
             job.wait_for(phases.iter().sum());
             *self.shared.job.write() = None;
+        }
+        if self.scratch_bytes > MAX_KEPT_SCRATCH {
+            self.shared.scratch.iter().for_each(|scratch| scratch.lock().block = Block::EMPTY);
+            self.scratch_bytes = 0;
         }
         if job.failed.into_inner() { Err(Error::Device("a CPU kernel panicked".into())) } else { Ok(()) }
     }

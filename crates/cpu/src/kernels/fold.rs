@@ -144,12 +144,15 @@ pub fn rows(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], out: &mut [u32]
     dispatch!(isa.0, _simd => specialised!(dtype, typed(op, words, out)));
 }
 
-/// Joins each line of `words` to `totals`, column by column.
+/// Joins each line of `words` to `totals`, column by column. The last line may be short.
 pub fn columns(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], totals: &mut [u64]) {
     #[inline(always)]
     fn typed<T: Number>(op: ReduceOp, words: &[u32], totals: &mut [u64]) {
         let totals: &mut [T::Total] = cast_slice_mut(totals);
-        for line in cast_slice::<u32, T>(words).chunks_exact(totals.len()) {
+        if let [total] = totals {
+            return *total = total.join(op, line::<T>(op, cast_slice(words)));
+        }
+        for line in cast_slice::<u32, T>(words).chunks(totals.len()) {
             for (total, value) in totals.iter_mut().zip(line) {
                 *total = total.join(op, value.widen());
             }

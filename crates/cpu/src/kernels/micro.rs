@@ -110,23 +110,32 @@ pub fn tile_rows(rows: usize) -> usize {
     [1, 2, 4, 6, 8].into_iter().find(|&tile| tile >= rows).unwrap_or(12)
 }
 
-/// Multiplies a tile of [`tile_rows`] rows by a panel of `dtype`, and stores row `r` at `out[r * pitch..]`.
-pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32], out: &mut [f32], pitch: usize) {
-    fn sized<S: Simd, F: Format, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: &mut [f32], pitch: usize) {
+/// Where a tile's sums go: row `r` at `sums[r * pitch..]`.
+pub struct Out<'a> {
+    pub sums: &'a mut [f32],
+    pub pitch: usize,
+    /// They are added to what is there.
+    pub adds: bool,
+}
+
+/// Multiplies a tile of [`tile_rows`] rows by a panel of `dtype`.
+pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32], out: Out) {
+    fn sized<S: Simd, F: Format, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: Out) {
         simd.vectorize(
             #[inline(always)]
             || {
-                let lanes = S::f32s::LEN;
-                for (row, [left, right]) in
-                    multiply::<S, F, ROWS, false, true>(simd, a, ROWS * CHUNK, panel).into_iter().enumerate()
-                {
-                    left.store_slice(&mut out[row * pitch..][..lanes]);
-                    right.store_slice(&mut out[row * pitch + lanes..][..lanes]);
+                let (lanes, sums) = (S::f32s::LEN, multiply::<S, F, ROWS, false, true>(simd, a, ROWS * CHUNK, panel));
+                for (row, sums) in sums.into_iter().enumerate() {
+                    for (sum, slot) in
+                        sums.into_iter().zip(out.sums[row * out.pitch..][..2 * lanes].chunks_exact_mut(lanes))
+                    {
+                        if out.adds { sum + S::f32s::from_slice(simd, slot) } else { sum }.store_slice(slot);
+                    }
                 }
             },
-        );
+        )
     }
-    fn formatted<S: Simd, F: Format>(rows: usize) -> fn(S, &[f32], &[u32], &mut [f32], usize) {
+    fn formatted<S: Simd, F: Format>(rows: usize) -> fn(S, &[f32], &[u32], Out) {
         match rows {
             1 => sized::<S, F, 1>,
             2 => sized::<S, F, 2>,
@@ -141,7 +150,7 @@ pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32
         DType::F16 => formatted::<S, F16>(rows),
         _ => formatted::<S, F32>(rows),
     };
-    kernel(simd, a, panel, out, pitch);
+    kernel(simd, a, panel, out);
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ mod micro;
 mod pack;
 mod pick;
 mod program;
+mod reduce;
 mod scan;
 mod scatter;
 mod softmax;
@@ -28,6 +29,7 @@ use crate::pool::Scratch;
 
 /// A step's memory.
 pub struct Io {
+    /// The step's inputs, and after them `shared`, so that expressions can load from it.
     pub inputs: Vec<Region>,
     pub outputs: Vec<Region>,
     /// The packed form of each of [`Kernel::weights`].
@@ -59,7 +61,10 @@ pub trait Kernel: Send + Sync {
 
 pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Result<Box<dyn Kernel>> {
     Ok(match &step.work {
-        Work::Map(work) => Box::new(map::MapKernel::new(work, isa, threads)),
+        Work::Map(work) => match reduce::ReduceKernel::new(work, step.inputs.len(), isa, threads) {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(map::MapKernel::new(work, isa, threads)),
+        },
         Work::Assemble(parts) => Box::new(map::MapKernel::assembling(parts, isa, threads)),
         Work::Matmul(work) => {
             let Tiling { engine, tile } = work.tiling;
@@ -104,7 +109,9 @@ fn tasks_for(expr: &Expr, threads: usize) -> usize {
     /// Terms times elements that are worth handing to another thread.
     const MIN_TASK: usize = 32 << 10;
     let work = (expr.rows() * expr.width()).saturating_mul(expr.terms.len());
-    (work / MIN_TASK).clamp(1, if threads == 1 { 1 } else { 4 * threads })
+    // A small job has one task for each thread, which tends to find the same data in its cache from run to run.
+    let each = if threads == 1 { 1 } else { (work / (16 * MIN_TASK * threads)).clamp(1, 4) };
+    (work / MIN_TASK).clamp(1, each * threads)
 }
 
 /// Copies words with the caller's vectors, which for short runs beats a call.

@@ -1,9 +1,21 @@
 //! Rearranges a matmul's right operand into the micro-kernel's panels, in the type in which it is stored.
 
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use fearless_simd::dispatch;
 use tilewright_graph::{DType, Expr, Result, View};
 
 use super::micro::CHUNK;
-use crate::memory::{Block, Region};
+use super::transpose::transpose;
+use super::{by_size, pieces};
+use crate::Isa;
+use crate::memory::{Block, Region, prefetch};
+
+/// The columns that are packed together if they are neighbours in the source, so that it is read in runs.
+const GROUP_COLUMNS: usize = 128;
+/// How many depths ahead those runs are asked for.
+const READ_AHEAD: usize = 8;
 
 /// Matrices `[batch..., columns, depth]` of the output's columns, and their packed form.
 #[derive(Clone, PartialEq, Eq)]
@@ -43,8 +55,27 @@ impl Packing {
         View::dense(&[&self.batch[..], &[self.columns.div_ceil(self.width)]].concat())
     }
 
-    pub fn panels(&self) -> usize {
-        self.batch.iter().product::<usize>() * self.columns.div_ceil(self.width)
+    /// The number of different matrices.
+    pub fn matrices(&self) -> usize {
+        self.batch.iter().product()
+    }
+
+    fn panels(&self) -> usize {
+        self.matrices() * self.columns.div_ceil(self.width)
+    }
+
+    fn has_neighbouring_columns(&self) -> bool {
+        self.view.strides[self.batch.len()] == 1
+    }
+
+    /// The most panels that are best packed together.
+    pub fn group(&self) -> usize {
+        if self.has_neighbouring_columns() { GROUP_COLUMNS / self.width } else { 1 }
+    }
+
+    /// Every panel, in such groups.
+    pub fn groups(&self) -> impl Iterator<Item = Range<usize>> {
+        pieces(0..self.panels(), self.columns.div_ceil(self.width)).flat_map(|matrix| pieces(matrix, self.group()))
     }
 
     /// The element at which a panel starts in the source, and its columns.
@@ -55,8 +86,13 @@ impl Packing {
         (start, self.width.min(self.columns - first))
     }
 
-    pub fn panel_bytes(&self) -> usize {
-        self.depth.next_multiple_of(CHUNK) * self.width * self.dtype.size()
+    /// The size of this many depths of a panel.
+    pub fn bytes_for(&self, depths: usize) -> usize {
+        depths * self.width * self.dtype.size()
+    }
+
+    fn panel_bytes(&self) -> usize {
+        self.bytes_for(self.depth.next_multiple_of(CHUNK))
     }
 
     pub fn bytes(&self) -> usize {
@@ -71,54 +107,114 @@ impl Packing {
 
     /// Where a panel's columns start in such a source, or where it ends.
     pub fn source_byte(&self, panel: usize) -> usize {
-        let end = self.batch.iter().product::<usize>() * self.columns * self.depth;
+        let end = self.matrices() * self.columns * self.depth;
         self.dtype.size() * if panel < self.panels() { self.source(panel).0 } else { end }
     }
 
-    pub fn panel<'a>(&self, packed: &'a Region, panel: usize) -> &'a [u32] {
-        packed.get(panel * self.panel_bytes() / 4, self.panel_bytes() / 4)
-    }
-
-    /// Calls `visit(byte in the source, byte in the panel)` for each run of `len` bytes that a panel holds.
+    /// Calls `visit(element in the source, element in the panel)` for these depths of a panel.
     #[inline(always)]
-    fn for_each_run(&self, panel: usize, len: usize, mut visit: impl FnMut(usize, usize)) {
-        let (size, (first, columns)) = (self.dtype.size(), self.source(panel));
-        let (per_run, depth_step) = (len / size, self.view.column_stride() * len);
-        let runs = self.depth / per_run;
-        // Sixteen runs at a time, so that both sides stay in L1.
-        for start in (0..runs).step_by(16) {
+    fn for_each(&self, panel: usize, depths: Range<usize>, mut visit: impl FnMut(usize, usize)) {
+        let ((first, columns), shift) = (self.source(panel), usize::from(self.dtype.size() == 2));
+        // A chunk at a time, so that both sides stay in L1.
+        for chunk in pieces(0..depths.len(), CHUNK) {
             for column in 0..columns {
-                let source = (first + column * self.view.strides[self.batch.len()]) * size;
-                for run in start..runs.min(start + 16) {
-                    visit(source + run * depth_step, (run * len / 4 * self.width + column) * 4 + run * len % 4);
+                let source = first + column * self.view.strides[self.batch.len()];
+                for depth in chunk.clone() {
+                    let word = (depth >> shift) * self.width + column;
+                    visit(
+                        source + (depths.start + depth) * self.view.column_stride(),
+                        (word << shift) + (depth & shift),
+                    );
                 }
             }
         }
     }
 
-    /// Fills one panel of `to`. Each panel is filled by one task.
-    pub fn pack(&self, from: Region, to: Region, panel: usize) {
-        // SAFETY: panels do not overlap, and nothing reads them before the phase ends.
-        let out: &mut [u8] = unsafe { to.get_mut(panel * self.panel_bytes(), self.panel_bytes()) };
-        if !self.depth.is_multiple_of(CHUNK) || self.source(panel).1 < self.width {
-            out.fill(0);
+    /// Fills a group of panels of `to`, which is the whole packed form.
+    ///
+    /// # Safety
+    /// No other task of the phase touches those panels.
+    pub unsafe fn pack_whole(&self, isa: Isa, from: Region, panels: Range<usize>, to: Region) {
+        // SAFETY: the caller's.
+        let out = unsafe { to.get_mut(panels.start * self.panel_bytes() / 4, panels.len() * self.panel_bytes() / 4) };
+        self.pack(isa, from, panels, 0..self.depth.next_multiple_of(CHUNK), out);
+    }
+
+    /// Writes whole chunks of depths of a group of panels to `out`, panel after panel.
+    pub fn pack(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
+        let (step, per_word) = (self.bytes_for(depths.len()) / 4, 4 / self.dtype.size());
+        let (out, real) = (&mut out[..panels.len() * step], depths.start..depths.end.min(self.depth));
+        for (panel, out) in panels.clone().zip(out.chunks_exact_mut(step)) {
+            let full = if self.source(panel).1 < self.width { 0 } else { real.len() / per_word * self.width };
+            out[full..].fill(0);
         }
-        let source: &[u8] = from.get(0, from.len());
-        if self.dtype.size() == 4 || self.view.column_stride() == 1 && self.depth.is_multiple_of(2) {
-            self.for_each_run(panel, 4, |from, to| out[to..to + 4].copy_from_slice(&source[from..from + 4]));
-        } else {
-            self.for_each_run(panel, 2, |from, to| out[to..to + 2].copy_from_slice(&source[from..from + 2]));
+        if self.has_neighbouring_columns() {
+            return self.copy_lines(isa, from, panels, real, out);
         }
+        let pitch = self.view.strides[self.batch.len()];
+        for (panel, out) in panels.zip(out.chunks_exact_mut(step)) {
+            let (first, columns) = self.source(panel);
+            if self.view.column_stride() == 1 && (first | pitch | real.len()).is_multiple_of(per_word) {
+                let [first, pitch, len] = [first + real.start, pitch, real.len()].map(|elements| elements / per_word);
+                transpose(
+                    isa,
+                    [columns, len],
+                    (from.get(first, (columns - 1) * pitch + len), pitch),
+                    (out, self.width),
+                );
+            } else if per_word == 1 {
+                let source: &[u32] = from.get(0, from.len() / 4);
+                self.for_each(panel, real.clone(), |from, to| out[to] = source[from]);
+            } else {
+                let (source, out): (&[u16], &mut [u16]) = (from.get(0, from.len() / 2), cast_slice_mut(out));
+                self.for_each(panel, real.clone(), |from, to| out[to] = source[from]);
+            }
+        }
+    }
+
+    /// Packs a source whose columns are neighbours, a line of the whole group at a time.
+    fn copy_lines(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
+        let (pitch, step) = (self.view.column_stride(), out.len() / panels.len());
+        let first = self.source(panels.start).0 + depths.start * pitch;
+        let columns = (panels.len() - 1) * self.width + self.source(panels.end - 1).1;
+        dispatch!(isa.0, simd => {
+            let width = 2 * crate::isa::lanes(simd);
+            if self.dtype.size() == 4 {
+                for depth in 0..depths.len() {
+                    let line: &[u32] = from.get(first + depth * pitch, columns);
+                    prefetch(line, READ_AHEAD * pitch * 4, columns * 4);
+                    let whole = line.chunks_exact(width);
+                    if !whole.remainder().is_empty() {
+                        out[whole.len() * step + depth * width..][..columns % width].copy_from_slice(whole.remainder());
+                    }
+                    for (panel, words) in whole.enumerate() {
+                        out[panel * step + depth * width..][..width].copy_from_slice(words);
+                    }
+                }
+                return;
+            }
+            for depth in (0..depths.len()).step_by(2) {
+                let low: &[u16] = from.get(first + depth * pitch, columns);
+                let high = if depth + 1 < depths.len() { from.get(first + (depth + 1) * pitch, columns) } else { &[0u16; GROUP_COLUMNS][..] };
+                (0..2).for_each(|line| prefetch(low, (READ_AHEAD + line) * pitch * 2, columns * 2));
+                for (panel, (low, high)) in low.chunks(width).zip(high.chunks(width)).enumerate() {
+                    for ((out, &low), &high) in out[panel * step + depth / 2 * width..].iter_mut().zip(low).zip(high) {
+                        *out = u32::from(low) | u32::from(high) << 16;
+                    }
+                }
+            }
+        });
     }
 
     /// The source of a packing that [`Packing::is_all_of`] it.
     pub fn unpack(&self, packed: Region) -> Result<Block> {
-        let size = self.dtype.size();
         let mut block = Block::dense(self.source_byte(self.panels()))?;
-        let out: &mut [u8] = block.as_mut();
         for panel in 0..self.panels() {
-            let bytes: &[u8] = bytemuck::cast_slice(self.panel(&packed, panel));
-            self.for_each_run(panel, size, |to, from| out[to..to + size].copy_from_slice(&bytes[from..from + size]));
+            let bytes: &[u8] = packed.get(panel * self.panel_bytes(), self.panel_bytes());
+            by_size!(self.dtype.size(), T => {
+                let (packed, out): (&[T], &mut [T]) = (cast_slice(bytes), block.as_mut());
+                self.for_each(panel, 0..self.depth, |to, from| out[to] = packed[from]);
+            });
         }
         Ok(block)
     }

@@ -96,7 +96,7 @@ impl Program {
             (RECTANGLE[0] * expr.width().min(STRETCH), expr.width())
         } else {
             let area = RECTANGLE[0] * RECTANGLE[1];
-            (area, expr.width().min(area / expr.rows().min(RECTANGLE[0])))
+            (area, expr.width().min(area / expr.rows().min(RECTANGLE[0]).next_power_of_two()))
         };
         [(area / stretch).clamp(1, expr.rows()), stretch]
     }
@@ -119,6 +119,25 @@ impl Program {
         let (run, result) = (Run { program: self, sources: sources.into(), tile }, self.code.result());
         run.all(scratch, None);
         run.in_place(result).unwrap_or_else(|| &scratch[result.slot * self.slot_words..][..run.words(result)])
+    }
+
+    /// The same, with the step between their rows. A plain load of neighbouring words is not copied.
+    pub fn lines<'a>(
+        &self,
+        sources: impl Into<Sources<'a>>,
+        tile: &Tile,
+        scratch: &'a mut [u32],
+    ) -> (&'a [u32], usize) {
+        let (sources, len) = (sources.into(), tile.columns.len());
+        if let Some((input, view @ View { strides, .. })) = self.expr.as_load()
+            && let (&[.., size, _], &[.., pitch, 1]) = (&self.expr.dims[..], &strides[..])
+            && self.expr.dtype().size() == 4
+            && tile.rows.start % size + tile.rows.len() <= size
+        {
+            let first = view.position(self.expr.outer_dims(), tile.rows.start) + tile.columns.start;
+            return (sources.inputs[input].get(first, (tile.rows.len() - 1) * pitch + len), pitch);
+        }
+        (self.run(sources, tile, scratch), len * self.expr.dtype().words())
     }
 
     /// Writes the result's words for a tile to the start of `out`.
@@ -156,6 +175,18 @@ impl Program {
 /// The views through which an expression loads.
 pub fn loads(expr: &Expr) -> impl Iterator<Item = &View> {
     expr.terms.iter().filter(|term| matches!(term.op, TermOp::Load { .. })).filter_map(|term| term.op.view())
+}
+
+/// An elementwise expression with its last two axes exchanged.
+pub fn transposed(expr: &Expr) -> Expr {
+    let (mut expr, last) = (expr.clone(), expr.dims.len() - 1);
+    expr.dims.swap(last - 1, last);
+    for term in &mut expr.terms {
+        if let TermOp::Index(view) | TermOp::Load { view, .. } | TermOp::Gather { view, .. } = &mut term.op {
+            view.strides.swap(last - 1, last);
+        }
+    }
+    expr
 }
 
 /// Whether neighbouring rows are closer in memory than neighbouring columns.
