@@ -1,17 +1,28 @@
 //! Evaluates a fused expression inside a kernel: the one way in which any kernel reads its operands.
 
-use tilewright_graph::{BinaryOp, DType, Expr, TermId, TermOp};
-use tilewright_kernel::{Array, Val};
+use rustc_hash::FxHashMap;
+use tilewright_graph::{BinaryOp, DType, Expr, ReduceOp, TermId, TermOp, View};
+use tilewright_kernel::Val;
 
 use super::Frame;
+use super::index::Divisor;
+use super::number::{Accumulator, Elements, Number};
 
 /// Sweeps of at most this many rounds are unrolled, which keeps a row in registers between passes over it.
 const MAX_UNROLLED: usize = 8;
 
 /// The most columns, up to `limit`, that a thread can take at once from every row of the expression.
 pub fn vector_width(expr: &Expr, limit: usize) -> u32 {
-    let swaps = expr.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(..)));
+    let swaps = expr.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(2.., _)));
     (1 << (expr.width() >> u32::from(swaps)).trailing_zeros()).min(limit) as u32
+}
+
+/// Each reduction's term, operation and argument.
+pub fn reductions(expr: &Expr) -> impl Iterator<Item = (TermId, ReduceOp, TermId)> {
+    expr.terms.iter().enumerate().filter_map(|(id, term)| match term.op {
+        TermOp::RowReduce(op, argument) => Some((id, op, argument)),
+        _ => None,
+    })
 }
 
 /// Threads that share a row, each taking `vector` neighbouring columns a round.
@@ -28,24 +39,48 @@ pub struct Loader<'f, 'k> {
     frame: &'f Frame<'k>,
     expr: &'f Expr,
     uniform: Vec<bool>,
-    dims: Vec<Val<'k>>,
+    /// The axes between the first and the row. The first is never divided by, so its size stays out of the kernel.
+    middle: Vec<Divisor<'k>>,
+    width: Val<'k>,
     terms: Vec<Declared<'k>>,
 }
 
-#[derive(Default)]
+/// A view with its sizes declared.
+pub struct Strides<'k> {
+    offset: Val<'k>,
+    strides: Vec<Val<'k>>,
+}
+
+impl<'k> Strides<'k> {
+    pub fn new(frame: &Frame<'k>, view: &View) -> Self {
+        Strides {
+            offset: frame.size(view.offset),
+            strides: view.strides.iter().map(|&step| frame.size(step)).collect(),
+        }
+    }
+
+    fn start(&self, coordinates: &[Val<'k>]) -> Val<'k> {
+        coordinates.iter().zip(&self.strides).fold(self.offset, |sum, (&coordinate, &stride)| sum + coordinate * stride)
+    }
+
+    fn along(&self, column: Val<'k>) -> Val<'k> {
+        column * self.strides[self.strides.len() - 1]
+    }
+}
+
 struct Declared<'k> {
-    array: Option<Array<'k>>,
-    /// The view's offset, then its strides.
-    view: Vec<Val<'k>>,
+    array: Option<Elements<'k>>,
+    view: Option<Strides<'k>>,
     /// A constant, or a gather's rows and stride.
-    scalars: Vec<Val<'k>>,
+    scalars: Vec<Number<'k>>,
 }
 
 /// One row of an expression.
 pub struct Row<'f, 'k> {
     loader: &'f Loader<'f, 'k>,
+    coordinates: Vec<Val<'k>>,
     /// For each term, where its view's row starts or what its reduction gave.
-    known: Vec<Option<Val<'k>>>,
+    known: Vec<Option<Number<'k>>>,
 }
 
 /// Some neighbouring columns of a row, with the terms computed so far: for them, and for their partners.
@@ -53,31 +88,33 @@ struct Columns<'p, 'k> {
     first: Val<'k>,
     count: u32,
     products: &'p [Vec<Val<'k>>],
-    computed: [Vec<Option<Vec<Val<'k>>>>; 2],
+    /// By term, and by the runs of the swaps that lead to the partners.
+    computed: FxHashMap<(TermId, Vec<usize>), Vec<Number<'k>>>,
 }
 
 impl<'f, 'k> Loader<'f, 'k> {
     pub fn new(frame: &'f Frame<'k>, expr: &'f Expr) -> Self {
         let terms = expr.terms.iter().map(|term| {
-            let (array, scalars) = match term.op {
-                TermOp::Const(word) => (None, vec![frame.constant(term.dtype, word as u32)]),
-                TermOp::Load { input, .. } => (Some(frame.input(input)), vec![]),
+            let (input, scalars) = match term.op {
+                TermOp::Const(bits) => {
+                    (None, vec![Number::constant(term.dtype, bits, |dtype, word| frame.constant(dtype, word))])
+                }
+                TermOp::Load { input, .. } => (Some(input), vec![]),
                 TermOp::Gather { input, rows, stride, .. } => {
-                    (Some(frame.input(input)), vec![frame.size(rows), frame.size(stride)])
+                    (Some(input), [rows, stride].map(|size| Number::Word(frame.size(size))).into())
                 }
                 _ => (None, vec![]),
             };
-            let view = term.op.view().into_iter().flat_map(|view| [&view.offset].into_iter().chain(&view.strides));
-            Declared { array, view: view.map(|&size| frame.size(size)).collect(), scalars }
+            let array = input.map(|input| Elements { array: frame.input(input), dtype: term.dtype });
+            Declared { array, view: term.op.view().map(|view| Strides::new(frame, view)), scalars }
         });
         let terms = terms.collect();
-        // The first axis of several is never divided by, so its size stays out of the kernel.
-        let dims = expr.dims.iter().skip(usize::from(expr.dims.len() > 1)).map(|&size| frame.size(size)).collect();
-        Loader { frame, expr, uniform: expr.uniform_terms(), dims, terms }
+        let middle = expr.outer_dims().iter().skip(1).map(|&size| Divisor::new(frame, size)).collect();
+        Loader { frame, expr, uniform: expr.uniform_terms(), middle, width: frame.size(expr.width()), terms }
     }
 
     pub fn width(&self) -> Val<'k> {
-        self.dims[self.dims.len() - 1]
+        self.width
     }
 
     /// The result as a term that needs no reduction times one that a row shares, as in a norm; or else just the result.
@@ -97,23 +134,13 @@ impl<'f, 'k> Loader<'f, 'k> {
 
     /// The row with this index, which must exist.
     pub fn row(&'f self, mut index: Val<'k>) -> Row<'f, 'k> {
-        let mut coordinates = Vec::new();
-        for &size in self.dims.iter().rev().skip(1) {
-            coordinates.push(index % size);
-            index = index / size;
+        let mut coordinates = vec![index; self.expr.dims.len() - 1];
+        for (axis, size) in self.middle.iter().enumerate().rev() {
+            (index, coordinates[axis + 1]) = size.split(index);
+            coordinates[0] = index;
         }
-        coordinates.extend((self.expr.dims.len() > 1).then_some(index));
-        let start = |term: &Declared<'k>| {
-            let (&offset, strides) = term.view.split_first()?;
-            Some(
-                coordinates
-                    .iter()
-                    .rev()
-                    .zip(strides)
-                    .fold(offset, |sum, (&coordinate, &stride)| sum + coordinate * stride),
-            )
-        };
-        Row { loader: self, known: self.terms.iter().map(start).collect() }
+        let start = |term: &Declared<'k>| term.view.as_ref().map(|view| Number::Word(view.start(&coordinates)));
+        Row { loader: self, known: self.terms.iter().map(start).collect(), coordinates }
     }
 
     /// Has a team visit every column once: `visit(first column, live)`. A thread past the end of the row gets the
@@ -139,71 +166,93 @@ impl<'f, 'k> Loader<'f, 'k> {
 impl<'k> Row<'_, 'k> {
     /// Computes the row's reductions. If it has any, the whole block must get here.
     pub fn reduced(mut self, team: Team<'k>) -> Self {
-        let k = self.loader.frame.k;
-        for (id, term) in self.loader.expr.terms.iter().enumerate() {
-            let TermOp::RowReduce(op, argument) = term.op else { continue };
-            let partial = k.variable(k.constant(term.dtype, op.identity(term.dtype) as u32));
-            self.loader.sweep(team, |column, live| {
-                let mut values = self.term_at(argument, column, team.vector);
-                while values.len() > 1 {
-                    values = values.chunks(2).map(|pair| pair[0].binary(op.join(), pair[1])).collect();
-                }
-                partial.set(
-                    partial.get().binary(
-                        op.join(),
-                        live.select(values[0], k.constant(term.dtype, op.identity(term.dtype) as u32)),
-                    ),
-                );
-            });
-            self.known[id] = Some(k.all_reduce(team.size, [partial.get()], |a, b| [a[0].binary(op.join(), b[0])])[0]);
+        for (id, op, argument) in reductions(self.loader.expr) {
+            let partial = self.partial(op, argument, team.vector, |visit| self.loader.sweep(team, visit));
+            self.set_reduction(id, partial.scan(op, team.size, 1)[1]);
         }
         self
     }
 
-    /// The result at `count` columns from `column`, a multiple of `count`.
+    /// A term folded over the runs of `count` columns that `sweep` gives this thread.
+    pub fn partial(
+        &self,
+        op: ReduceOp,
+        id: TermId,
+        count: u32,
+        sweep: impl FnOnce(&mut dyn FnMut(Val<'k>, Val<'k>)),
+    ) -> Number<'k> {
+        let identity = Number::identity(self.loader.frame.k, op, self.loader.expr.terms[id].dtype.computed());
+        let partial = Accumulator::new(identity);
+        sweep(&mut |column, live| {
+            let value = Number::fold(op, &self.evaluate(id, column, count, &[]));
+            partial.set(partial.get().binary(op.join(), value.or_else(live, identity)));
+        });
+        partial.get()
+    }
+
+    /// Gives a reduction its value.
+    pub fn set_reduction(&mut self, id: TermId, value: Number<'k>) {
+        self.known[id] = Some(value);
+    }
+
+    /// Where a view of the expression's space puts one of the row's columns.
+    pub fn locate(&self, view: &Strides<'k>, column: Val<'k>) -> Val<'k> {
+        view.start(&self.coordinates) + view.along(column)
+    }
+
+    /// The result, of any type, at `count` columns from `column`, a multiple of `count`. An epilogue is given each
+    /// matrix's products at those columns.
+    pub fn numbers(&self, column: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Number<'k>> {
+        self.evaluate(self.loader.expr.result(), column, count, products)
+    }
+
+    /// The same for a result of at most 32 bits.
+    pub fn with_products(&self, column: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Val<'k>> {
+        self.numbers(column, count, products).into_iter().map(Number::word).collect()
+    }
+
+    /// The same without products.
     pub fn at(&self, column: Val<'k>, count: u32) -> Vec<Val<'k>> {
         self.with_products(column, count, &[])
     }
 
     /// The same for any term.
     pub fn term_at(&self, id: TermId, column: Val<'k>, count: u32) -> Vec<Val<'k>> {
-        self.evaluate(id, column, count, &[])
-    }
-
-    /// The same for an epilogue, given each matrix's products at those columns.
-    pub fn with_products(&self, column: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Val<'k>> {
-        self.evaluate(self.loader.expr.result(), column, count, products)
+        self.evaluate(id, column, count, &[]).into_iter().map(Number::word).collect()
     }
 
     /// Starts the loads for these columns now; a later evaluation finds them done.
     pub fn preload(&self, column: Val<'k>, count: u32) {
         for (id, term) in self.loader.expr.terms.iter().enumerate() {
             if let TermOp::Load { .. } = term.op {
-                self.term_at(id, column, count);
+                self.evaluate(id, column, count, &[]);
             }
         }
     }
 
-    fn evaluate(&self, id: TermId, first: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Val<'k>> {
-        let computed = [vec![None; id + 1], vec![None; id + 1]];
-        self.term(id, false, &mut Columns { first, count, products, computed })
+    fn evaluate(&self, id: TermId, first: Val<'k>, count: u32, products: &[Vec<Val<'k>>]) -> Vec<Number<'k>> {
+        self.term(id, &[], &mut Columns { first, count, products, computed: FxHashMap::default() })
     }
 
-    fn term(&self, id: TermId, swapped: bool, columns: &mut Columns<'_, 'k>) -> Vec<Val<'k>> {
-        if let Some(values) = &columns.computed[usize::from(swapped)][id] {
+    fn term(&self, id: TermId, swaps: &[usize], columns: &mut Columns<'_, 'k>) -> Vec<Number<'k>> {
+        if let Some(values) = columns.computed.get(&(id, swaps.to_vec())) {
             return values.clone();
         }
         let (term, declared, count) = (&self.loader.expr.terms[id], &self.loader.terms[id], columns.count);
-        let swaps = matches!(term.op, TermOp::RowSwap(..));
         let arguments: Vec<_> = match term.op {
             TermOp::RowReduce(..) => vec![],
-            _ => term.op.arguments().map(|argument| self.term(argument, swapped != swaps, columns)).collect(),
+            // A thread that has several columns has both of each pair.
+            TermOp::RowSwap(run, argument) if run > 1 || count == 1 => {
+                let further = swaps.strip_suffix(&[run]).map_or_else(|| [swaps, &[run]].concat(), Vec::from);
+                return self.term(argument, &further, columns);
+            }
+            _ => term.op.arguments().map(|argument| self.term(argument, swaps, columns)).collect(),
         };
-        let column = if swapped { self.partner(columns.first) } else { columns.first };
-        let each = |value: &dyn Fn(usize) -> Val<'k>| (0..count as usize).map(value).collect::<Vec<_>>();
-        let position = |i: usize| {
-            self.known[id].expect("views have a start") + (column + i as u32) * declared.view[declared.view.len() - 1]
-        };
+        let column = swaps.iter().fold(columns.first, |column, &run| self.partner(column, run));
+        let each = |value: &dyn Fn(usize) -> Number<'k>| (0..count as usize).map(value).collect::<Vec<_>>();
+        let known = || self.known[id].expect("views have a start, and reductions come first");
+        let position =
+            |i: usize| known().word() + declared.view.as_ref().expect("the term has a view").along(column + i as u32);
         let fetch = |step: usize, at: &dyn Fn(usize) -> (Val<'k>, Option<Val<'k>>)| {
             let (array, view) =
                 (declared.array.expect("loads have an array"), term.op.view().expect("loads have a view"));
@@ -216,27 +265,28 @@ impl<'k> Row<'_, 'k> {
         };
         let values = match term.op {
             TermOp::Const(_) => each(&|_| declared.scalars[0]),
-            TermOp::Index(_) => each(&position),
+            TermOp::Index(_) => each(&|i| Number::Word(position(i))),
             TermOp::Load { .. } => fetch(0, &|i| (position(i), None)),
             TermOp::Gather { index, stride, .. } => fetch(if self.loader.uniform[index] { stride } else { 1 }, &|i| {
-                let index = arguments[0][i].bitcast(DType::U32);
-                (position(i) + index * declared.scalars[1], Some(index.lt(declared.scalars[0])))
+                let index = arguments[0][i].word().bitcast(DType::U32);
+                (position(i) + index * declared.scalars[1].word(), Some(index.lt(declared.scalars[0].word())))
             }),
-            TermOp::Product(matrix) => columns.products[matrix].clone(),
-            TermOp::Unary(op, _) => each(&|i| arguments[0][i].unary(op)),
+            TermOp::Product(matrix) => columns.products[matrix].iter().copied().map(Number::Word).collect(),
+            TermOp::Unary(op, _) => each(&|i| Number::Word(arguments[0][i].word().unary(op))),
             TermOp::Binary(op, ..) => each(&|i| arguments[0][i].binary(op, arguments[1][i])),
-            TermOp::Select(..) => each(&|i| arguments[0][i].select(arguments[1][i], arguments[2][i])),
+            TermOp::Select(..) => each(&|i| arguments[1][i].or_else(arguments[0][i].word(), arguments[2][i])),
             TermOp::Cast(_) => each(&|i| arguments[0][i].cast(term.dtype)),
-            TermOp::Bitcast(_) => each(&|i| arguments[0][i].bitcast(term.dtype)),
-            TermOp::RowReduce(..) => each(&|_| self.known[id].expect("reductions come first")),
-            TermOp::RowSwap(..) => arguments[0].clone(),
+            TermOp::Bitcast(_) => each(&|i| Number::of(term.dtype, &arguments[0][i].words())),
+            TermOp::RowReduce(..) => each(&|_| known()),
+            TermOp::RowSwap(..) => each(&|i| arguments[0][i ^ 1]),
         };
-        columns.computed[usize::from(swapped)][id].insert(values).clone()
+        columns.computed.insert((id, swaps.to_vec()), values.clone());
+        values
     }
 
-    /// The column half a row away.
-    fn partner(&self, column: Val<'k>) -> Val<'k> {
+    /// The column in the neighbouring run, of one column or of half the row.
+    fn partner(&self, column: Val<'k>, run: usize) -> Val<'k> {
         let half = self.loader.width() >> 1;
-        column.lt(half).select(column + half, column - half)
+        if run == 1 { column ^ 1 } else { column.lt(half).select(column + half, column - half) }
     }
 }

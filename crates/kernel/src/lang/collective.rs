@@ -12,26 +12,68 @@ impl Builder {
     pub fn all_reduce<'k, const N: usize>(
         &'k self,
         team: u32,
-        mut values: [Val<'k>; N],
+        values: [Val<'k>; N],
         join: impl Fn([Val<'k>; N], [Val<'k>; N]) -> [Val<'k>; N],
     ) -> [Val<'k>; N] {
-        let reach = team.min(self.capabilities.subgroup);
-        for bit in 0..reach.ilog2() {
-            values = join(values, values.map(|value| value.shuffle(1 << bit)));
+        let tuple = |values: &[Val<'k>]| std::array::from_fn(|i| values[i]);
+        // Nothing uses the prefix, so it is dropped, and any identity will do.
+        tuple(&self.scan(team, 1, values.into(), &values, |a, b| join(tuple(a), tuple(b)).into())[1])
+    }
+
+    /// Joins a tuple over each team, and gives every thread two results: for the members before it, and for all.
+    ///
+    /// A team's members are `spacing` threads apart, a power of two, so that many teams interleave. Otherwise as
+    /// [`Builder::all_reduce`].
+    pub fn scan<'k>(
+        &'k self,
+        team: u32,
+        spacing: u32,
+        mut total: Vec<Val<'k>>,
+        identity: &[Val<'k>],
+        join: impl Fn(&[Val<'k>], &[Val<'k>]) -> Vec<Val<'k>>,
+    ) -> [Vec<Val<'k>>; 2] {
+        let (thread, span) = (self.thread(), team * spacing);
+        let only_if = |condition: Val<'k>, values: &[Val<'k>]| -> Vec<_> {
+            values.iter().zip(identity).map(|(&value, &identity)| condition.select(value, identity)).collect()
+        };
+        let shuffled =
+            |values: &[Val<'k>], bit: u32| -> Vec<_> { values.iter().map(|v| v.shuffle(1 << bit)).collect() };
+        let reach = span.min(self.capabilities.subgroup).max(spacing);
+        let mut prefix = identity.to_vec();
+        for bit in spacing.ilog2()..reach.ilog2() {
+            let other = shuffled(&total, bit);
+            prefix = join(&only_if(!(thread & (1 << bit)).equals(0), &other), &prefix);
+            total = join(&total, &other);
         }
-        if reach == team {
-            return values;
+        // Each run of `unit` threads has its teams' results. A round through shared memory joins `parts` such runs.
+        let mut unit = reach;
+        while unit < span {
+            let left = span / unit;
+            let parts = if left > 32 && left.is_multiple_of(16) { 16 } else { left };
+            let tables: Vec<_> =
+                total.iter().map(|v| self.shared(v.dtype(), self.threads() / unit * spacing)).collect();
+            let (run, slot) = (thread / unit, thread % spacing);
+            for (table, &value) in tables.iter().zip(&total) {
+                table.store(run * spacing + slot, &[value], Some((thread % unit).lt(spacing)));
+            }
+            self.barrier();
+            // Where parts are many, the members that can shuffle share the reading.
+            let readers = if parts > 8 && parts.is_power_of_two() { (reach / spacing).min(parts) } else { 1 };
+            let first = if unit * parts == self.threads() { self.uint(0) } else { run / parts * parts };
+            let read = (0..parts).step_by(readers as usize).map(|i| {
+                let part = first + thread / spacing % readers + i;
+                let values: Vec<_> = tables.iter().map(|table| table.get(part * spacing + slot)).collect();
+                (only_if(part.lt(run), &values), values)
+            });
+            let (earlier, all): (Vec<_>, Vec<_>) = read.unzip();
+            let [earlier, all] = [earlier, all].map(|items| {
+                let bits = spacing.ilog2()..(spacing * readers).ilog2();
+                bits.fold(tree(items, |a, b| join(a, b)), |values, bit| join(&values, &shuffled(&values, bit)))
+            });
+            (prefix, total, unit) = (join(&earlier, &prefix), all, unit * parts);
+            self.guard_reuse();
         }
-        let (thread, parts) = (self.thread(), team / reach);
-        let tables = values.map(|value| self.shared(value.dtype(), self.threads() / reach));
-        for (table, value) in tables.iter().zip(values) {
-            table.store(thread / reach, &[value], Some((thread % reach).equals(0)));
-        }
-        self.barrier();
-        let first = if team == self.threads() { self.uint(0) } else { thread / team * parts };
-        let joined = self.fold(parts, |part| tables.map(|table| table.get(first + part)), join);
-        self.guard_reuse();
-        joined
+        [prefix, total]
     }
 
     /// Sums each of several floats over the block; their count is a power of two, at most the block's size. Thread
@@ -82,11 +124,7 @@ impl Builder {
             });
             return total.map(|sum| sum.get());
         }
-        let mut level: Vec<_> = (0..count).map(|i| item(self.uint(i))).collect();
-        while level.len() > 1 {
-            level = level.chunks(2).map(|pair| pair.get(1).map_or(pair[0], |&other| join(pair[0], other))).collect();
-        }
-        level[0]
+        tree((0..count).map(|i| item(self.uint(i))).collect(), |&a, &b| join(a, b))
     }
 
     /// In a loop, keeps the next round's stores to shared memory behind this round's loads.
@@ -95,4 +133,13 @@ impl Builder {
             self.barrier();
         }
     }
+}
+
+/// Joins neighbours until one item is left.
+fn tree<T: Clone>(mut level: Vec<T>, join: impl Fn(&T, &T) -> T) -> T {
+    while level.len() > 1 {
+        level =
+            level.chunks(2).map(|pair| pair.get(1).map_or(pair[0].clone(), |other| join(&pair[0], other))).collect();
+    }
+    level.remove(0)
 }

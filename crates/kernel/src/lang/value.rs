@@ -4,6 +4,7 @@ use tilewright_graph::math::{self, Real};
 use tilewright_graph::{BinaryOp, DType, UnaryOp};
 
 use super::Builder;
+use crate::MatrixUnit;
 use crate::ir::{Operation, Unary, Value};
 
 /// The largest constant that is kept apart from an index, to end up in an instruction's offset field.
@@ -44,6 +45,11 @@ impl<'k> Val<'k> {
     /// Its type.
     pub fn dtype(self) -> DType {
         self.k.state.borrow().kernel.types[self.id.0]
+    }
+
+    /// The kernel that it belongs to.
+    pub fn builder(self) -> &'k Builder {
+        self.k
     }
 
     /// Its word, if that is known while building.
@@ -142,6 +148,9 @@ impl<'k> Val<'k> {
             (from, to) if from == to => self,
             (DType::Bool, _) => self.select(constant(1.0), constant(0.0)),
             (from, DType::Bool) => !self.equals(self.k.constant(from, 0)),
+            (_, DType::BF16) if self.k.capabilities.matrix >= MatrixUnit::Warp => {
+                self.k.float(0.0).pack(to, self.cast(DType::F32)).bitcast(DType::F32)
+            }
             (_, DType::BF16) => math::round_to_bf16(self.cast(DType::F32)),
             (_, DType::F16) => {
                 self.cast(DType::F32).primitive(Unary::ToHalf, DType::U32).primitive(Unary::FromHalf, DType::F32)
