@@ -26,6 +26,7 @@ impl Tensor {
 
     /// The value of a tensor that has exactly one, computed as by [`Tensor::to_vec`].
     pub fn item<T: Element>(&self) -> Result<T> {
+        self.check()?;
         ensure!(self.count() == 1, "{self:?} has {} elements, not one", self.count());
         Ok(self.to_vec()?[0])
     }

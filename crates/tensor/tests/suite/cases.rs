@@ -1,15 +1,18 @@
 //! Programs that between them reach every kernel and every variant of it.
 
-use DType::{BF16, Bool, F16, F32, I32, U32};
-use tilewright_tensor::{DType, Device, Tensor, random_key};
+use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
+use tilewright_tensor::{DType, Device, Tensor, random_key, reference};
 
-use crate::compare::{Group, assert_close, check, close, floats, random, rotation, tolerance, words};
+use crate::catalogue::Inputs;
+use crate::compare::{
+    Group, assert_close, assert_each_close, check, close, floats, random, rotation, tolerance, values, words,
+};
 
 const FLOATS: [DType; 3] = [F32, BF16, F16];
 const SPECIAL: [f32; 12] =
     [0.0, -0.0, 1.0, -2.5, 1.0 / 3.0, 80.0, -200.0, 7e4, 3e9, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
 
-pub const GROUPS: &[Group] = &[elementwise, views, rows, draws];
+pub const GROUPS: &[Group] = &[elementwise, views, rows, draws, catalogue];
 
 fn elementwise(_: &Device) -> Vec<Tensor> {
     let mut cases = Vec::new();
@@ -24,11 +27,12 @@ fn elementwise(_: &Device) -> Vec<Tensor> {
         cases.extend((0..SPECIAL.len()).map(|i| result.slice(0, i..i + 1)));
     }
     cases.extend([&x / &y, x.maximum(&y), x.minimum(&y), x.lt(&y), x.equals(&y)]);
-    for from in [F32, BF16, F16, I32, U32, Bool] {
-        let source = x.cast(from).to(&Device::cpu().unwrap()).unwrap();
-        cases.extend(
-            [F32, BF16, F16, I32, U32, Bool].map(|to| source.slice(0, 0..11 + usize::from(to == F16)).cast(to)),
-        );
+    let on_gpus = || DType::ALL.into_iter().filter(|&dtype| dtype != F64);
+    for from in on_gpus() {
+        // The reference rounds inputs beyond 2⁵³.
+        let source = if from.words() == 2 { x.clamp(-1e15, 1e15) } else { x.clone() };
+        let source = source.cast(from).to(&Device::cpu().unwrap()).unwrap();
+        cases.extend(on_gpus().map(|to| source.cast(to)));
     }
     let (i, u) =
         (Tensor::from_vec(vec![i32::MIN, -7, 0, 5, i32::MAX], [5]), words(&[0, 1, 33, 1 << 31, u32::MAX], &[5, 1]));
@@ -115,6 +119,114 @@ fn draws(_: &Device) -> Vec<Tensor> {
     cases
 }
 
+/// Every op in a wide and in a narrow type, for the compilers that check our kernels.
+fn catalogue(_: &Device) -> Vec<Tensor> {
+    [F32, I8].into_iter().flat_map(|dtype| Inputs::new(dtype).cases()).map(|case| case.1).collect()
+}
+
+fn check_catalogue(device: &Device, dtypes: &[DType]) {
+    for &dtype in dtypes.iter().filter(|&&dtype| dtype != F64 || device.name() == "cpu") {
+        let mut cases = Inputs::new(dtype).cases();
+        // Values beyond 2⁵³ are compared rounded, so their low halves are compared too.
+        let wide = cases.iter().filter(|(_, case)| matches!(case.dtype(), U64 | I64));
+        cases.extend(wide.map(|(expression, case)| (*expression, case.cast(U32))).collect::<Vec<_>>());
+        let wanted = reference(&Vec::from_iter(cases.iter().map(|case| &case.1))).unwrap();
+        for ((expression, case), want) in cases.into_iter().zip(wanted) {
+            let what = format!("{expression} of {dtype} on {device:?}");
+            device.eval(&[&case]).unwrap_or_else(|error| panic!("{what}: {error}"));
+            assert_each_close(&what, case.dtype(), &values(&case), &want, expression.starts_with('~'));
+        }
+    }
+}
+
+fn every_op_matches_the_reference_on_floats(device: &Device) {
+    check_catalogue(device, &[F32, F16, BF16, F64]);
+}
+
+fn every_op_matches_the_reference_on_integers(device: &Device) {
+    check_catalogue(device, &[Bool, U8, I8, U16, I16, U32, I32, U64, I64]);
+}
+
+fn on(device: &Device, tensor: Tensor) -> Vec<f64> {
+    values(&tensor.to(device).unwrap())
+}
+
+fn indices_outside_read_zero_and_write_nothing(device: &Device) {
+    let x = floats(&[1.0, 2.0, 3.0]);
+    for indices in [
+        Tensor::from([-4, 3, i32::MIN, i32::MAX, -2]),
+        Tensor::from([-4, 1 << 32, i64::MIN, -(1 << 32), -2]),
+        Tensor::from([3, 1 << 32, u64::MAX, (1 << 40) + 1, 1]),
+        Tensor::from([-4i8, 3, -128, 127, 1]),
+    ] {
+        assert_eq!(on(device, x.take(&indices)), [0.0, 0.0, 0.0, 0.0, 2.0]);
+        assert_eq!(on(device, x.scatter_add(0, &indices, 10)), [1.0, 12.0, 3.0]);
+        assert_eq!(on(device, indices.one_hot(U8, 3).sum(0)), [0.0, 1.0, 0.0]);
+    }
+}
+
+fn layer_norm_keeps_small_differences_of_large_values(device: &Device) {
+    let got = on(device, floats(&[40000.0, 40001.0, 40002.0, 40003.0]).layer_norm(1, 0, 0.0));
+    assert_close("layer norm", &got, &[-3.0, -1.0, 1.0, 3.0].map(|x| x / 5f64.sqrt()), tolerance(F32));
+    assert_eq!(on(device, Tensor::full(F16, [64], 300).layer_norm(1, 2, 1e-5)), [2.0; 64]);
+}
+
+fn argmax_takes_the_first_of_equals_and_nan_before_all(device: &Device) {
+    for (len, dtype) in [(3, F32), (5000, F32), (5000, F16)] {
+        let rows = Tensor::from([[f32::NEG_INFINITY; 3], [2.0, 7.0, 7.0], [1.0, f32::NAN, 9.0]]);
+        let rows = rows.pad_edge(1, [0, len - 3]).cast(dtype).to(device).unwrap();
+        assert_eq!(on(device, rows.argmax(-1)), [0.0, 1.0, 1.0]);
+        assert_eq!(on(device, (-rows).transpose(0, 1).argmin(0)), [0.0, 1.0, 1.0]);
+    }
+}
+
+fn tanh_and_gelu_saturate(device: &Device) {
+    assert_eq!(on(device, floats(&[-100.0, 100.0]).tanh()), [-1.0, 1.0]);
+    let x = floats(&[-20.0, 20.0, -1e30, 1e30]);
+    for result in [x.gelu_tanh(), x.gelu(), (&x * 10).softplus() / 10] {
+        assert_close("an activation", &on(device, result.at(..2)), &[0.0, 20.0], 0.0);
+        assert_close("an activation", &on(device, result.at(2..)), &[0.0, 1e30], tolerance(F32));
+    }
+}
+
+fn numbers_reach_kernels_exactly(device: &Device) {
+    let (big, zero) = ((1i64 << 62) + 1, Tensor::from([0i64]));
+    assert_eq!((&zero - big).to(device).unwrap().to_vec::<i64>().unwrap(), [-big]);
+    assert_eq!(Tensor::full(U64, [1], u64::MAX - 1).to(device).unwrap().to_vec::<u64>().unwrap(), [u64::MAX - 1]);
+    assert_eq!(Tensor::range(I64, big, big + 2, 1).to(device).unwrap().to_vec::<i64>().unwrap(), [big, big + 1]);
+    for value in [1.0 / 3.0, f32::NEG_INFINITY, -0.0, 1e-42] {
+        let chosen = floats(&[1.0]).select(value, floats(&[2.0])).bitcast(U32);
+        assert_eq!(on(device, chosen), [f64::from(value.to_bits())]);
+    }
+}
+
+fn half_types_give_and_take_their_bits(device: &Device) {
+    let bits: Vec<u16> = (0..=u16::MAX).step_by(31).chain([0x8000, 0x7c00, 0xfc00, 0x3ff, 0x400, 0x7f80]).collect();
+    let f16s = bits.iter().map(|&bits| tilewright_tensor::f16::from_bits(bits));
+    let bf16s = bits.iter().map(|&bits| tilewright_tensor::bf16::from_bits(bits));
+    for floats in [Tensor::from(Vec::from_iter(f16s)), Tensor::from(Vec::from_iter(bf16s))] {
+        let (bits, dtype) = (Tensor::from(bits.clone()), floats.dtype());
+        assert_close("from bits", &on(device, bits.bitcast(I16).bitcast(dtype)), &values(&floats), 0.0);
+        assert_eq!(on(device, (floats.bitcast(U16).equals(bits) | floats.is_nan()).all(..)), [1.0]);
+        assert_eq!(on(device, floats.bitcast(I16).bitcast(dtype).is_nan()), values(&floats.is_nan()));
+    }
+}
+
+fn random_streams_are_the_same_everywhere(device: &Device) {
+    let draws = || {
+        [
+            Tensor::uniform([301], 1),
+            Tensor::normal([7, 43], 2),
+            Tensor::integers(-5i8..100, [301], 3),
+            Tensor::integers(i64::MIN / 3..i64::MAX, [301], 4) % 1_000_003,
+            Tensor::normal([50, 9], 5).categorical(-1, 6),
+        ]
+    };
+    for (here, there) in draws().into_iter().zip(draws()) {
+        assert_eq!(on(device, here), on(&Device::cpu().unwrap(), there));
+    }
+}
+
 fn elementwise_ops_match_the_reference(device: &Device) {
     check(device, elementwise, close);
 }
@@ -137,6 +249,15 @@ fn draws_match_the_reference(device: &Device) {
 }
 
 crate::on_every_device!(
+    every_op_matches_the_reference_on_floats,
+    every_op_matches_the_reference_on_integers,
+    indices_outside_read_zero_and_write_nothing,
+    layer_norm_keeps_small_differences_of_large_values,
+    argmax_takes_the_first_of_equals_and_nan_before_all,
+    tanh_and_gelu_saturate,
+    numbers_reach_kernels_exactly,
+    half_types_give_and_take_their_bits,
+    random_streams_are_the_same_everywhere,
     elementwise_ops_match_the_reference,
     views_match_the_reference,
     row_ops_match_the_reference,

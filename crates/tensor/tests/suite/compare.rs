@@ -13,6 +13,11 @@ pub fn words(values: &[u32], shape: &[usize]) -> Tensor {
     Tensor::from_vec(values.to_vec(), shape)
 }
 
+/// Why a tensor cannot be evaluated.
+pub fn error(tensor: Tensor) -> String {
+    Device::cpu().unwrap().eval(&[&tensor]).unwrap_err().to_string()
+}
+
 /// The elements of a tensor that has been computed.
 pub fn values(tensor: &Tensor) -> Vec<f64> {
     reference(&[tensor]).unwrap().remove(0)
@@ -20,6 +25,7 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
 
 pub fn tolerance(dtype: DType) -> f64 {
     match dtype {
+        DType::F64 => 1e-13,
         DType::F32 => 2e-6,
         // One rounding that falls the other way.
         DType::F16 => 5e-4,
@@ -43,6 +49,25 @@ pub fn assert_close(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
         }
     }
     assert!(error.sqrt() <= tolerance * size.sqrt(), "{what}: the relative error is {:e}", (error / size).sqrt());
+}
+
+/// Holds each element to its own size, and with `has_floor` also to the typical element's, since sums may cancel.
+#[track_caller]
+pub fn assert_each_close(what: &str, dtype: DType, got: &[f64], want: &[f64], has_floor: bool) {
+    assert_eq!(got.len(), want.len(), "{what}");
+    // For the half types, one unit in the last place.
+    let (relative, least) = match dtype {
+        DType::F16 => (0.5f64.powi(10), 0.5f64.powi(24)),
+        DType::BF16 => (0.5f64.powi(7), 0.0),
+        _ => (tolerance(dtype), 0.0),
+    };
+    let finite: Vec<f64> = want.iter().filter(|want| has_floor && want.is_finite()).map(|want| want * want).collect();
+    let typical = (finite.iter().sum::<f64>() / finite.len().max(1) as f64).sqrt();
+    for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
+        let want = if dtype == DType::F32 { f64::from(want as f32) } else { want };
+        let is_close = want.is_finite() && (got - want).abs() <= relative * (want.abs() + typical) + least;
+        assert!(is_close || got == want || got.is_nan() && want.is_nan(), "{what}: element {i} is {got}, not {want}");
+    }
 }
 
 /// Tensors that are evaluated one after the other.

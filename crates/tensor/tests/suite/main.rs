@@ -3,12 +3,16 @@
 mod api;
 mod attention;
 mod cases;
+mod catalogue;
 mod compare;
 mod emitters;
 mod engines;
 mod faults;
+mod files;
 mod fusion;
 mod matmul;
+mod nn;
+mod numpy;
 mod random_graphs;
 mod sampling;
 mod variants;

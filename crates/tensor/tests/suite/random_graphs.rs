@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use tilewright_tensor::{DType, Device, Fusion, Tensor, plan, reference};
+use tilewright_tensor::{DType, Device, Fusion, Keep, Tensor, plan, reference};
 
 use crate::compare::{assert_close, random, values};
 
@@ -23,7 +23,7 @@ fn build(moves: &[Move]) -> Vec<Tensor> {
         let kept = [&shape[..axis], &[1], &shape[axis + 1..]].concat();
         made.push(match op {
             0 => (x + y) * 0.5 + 0.25,
-            1 => x * y.silu().minimum(&Tensor::full(DType::F32, [], 1.0)) + 0.5,
+            1 => x * y.silu().minimum(1.0) + 0.5,
             2 => (x * x * -0.25).exp(),
             3 => x.transpose(axis as isize, -1),
             4 => (1..=x.count())
@@ -40,6 +40,19 @@ fn build(moves: &[Move]) -> Vec<Tensor> {
                     + 1.0
             }
             12 => x.take(&Tensor::from_vec(vec![0, shape[0] as u32 - 1, 0], [3])),
+            13 if x.count() < 200 => Tensor::concat(&[x, &(y * 0.5)], axis as isize),
+            14 if x.count() < 200 => x.pad(axis as isize, [a % 3, b % 2], 0.75),
+            15 => (x + 1.0).cumsum(axis as isize) / shape[axis],
+            16 => x.gather(axis as isize, &Tensor::integers(-(shape[axis] as i32)..shape[axis] as i32, shape, 5)),
+            17 => x.softmax(axis as isize) + 0.5,
+            18 if rank > 1 && x.count() < 200 => x.matmul(&y.transpose(-1, -2)) / width + 1.0,
+            // Only stored values are rounded, since a computed one near a tie may go either way.
+            19 => x * (random(DType::F32, shape, 6) + 2.0).cast([DType::BF16, DType::F16, DType::I8][b % 3]) * 0.5,
+            20 => x.scatter_add(axis as isize, &Tensor::integers(0..shape[axis] as u32, shape, 7), y * 0.25),
+            21 => x.slice_by(axis as isize, .., [-1, 2, -2][a % 3]),
+            22 => x.layer_norm(0.5, 1.0, 0.5),
+            23 => x.sort(axis as isize),
+            24 => x.tanh().logsumexp(Keep(axis as isize)) * 0.5 + y.cos() * 0.25,
             _ if x.count() < 200 && rank < 4 => x.broadcast([&[2], shape].concat()),
             _ => x.maximum(&y),
         });
@@ -50,7 +63,7 @@ fn build(moves: &[Move]) -> Vec<Tensor> {
 fn random_graphs_match_the_reference(device: &Device) {
     let cases = if device.name() == "cpu" { 400 } else { 60 };
     let config = ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() };
-    let moves = prop::collection::vec((0..15u8, 0..8usize, 0..60usize), 1..24);
+    let moves = prop::collection::vec((0..27u8, 0..8usize, 0..60usize), 1..24);
     let outcome = TestRunner::new(config).run(&moves, |moves| {
         for fusion in [Fusion::On, Fusion::Off] {
             let outputs = build(&moves);
