@@ -28,7 +28,8 @@ def pt(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 
 def scatter(base: Array, axis: int, indices: Array, updates: Any, add: bool = False) -> Array:
-    result, places = base.copy(), list(np.indices(base.shape, sparse=True))
+    result = base.copy()
+    places: list[Array] = list(np.indices(base.shape, sparse=True))
     places[axis] = indices
     if add:
         np.add.at(result, tuple(places), updates)
