@@ -1,11 +1,13 @@
 //! Sizes and types that reach each variant of the general kernels.
 
+use std::collections::HashSet;
+
 use DType::{BF16, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64};
-use tilewright_tensor::{DType, Device, Pairing, Rope, RopeOptions, Tensor};
+use tilewright_tensor::{Capabilities, DType, Device, Pairing, Rope, RopeOptions, Sampler, SamplerRow, Sampling, Tensor, plan};
 
 use crate::compare::{Group, check, close, random};
 
-pub const GROUPS: &[Group] = &[copies, reductions, long_rows, scans, sorts, scatters];
+pub const GROUPS: &[Group] = &[copies, reductions, long_rows, scans, sorts, scatters, filters];
 
 fn stored(tensor: Tensor) -> Tensor {
     tensor.to(&Device::cpu().unwrap()).unwrap()
@@ -90,6 +92,16 @@ fn scatters(_: &Device) -> Vec<Tensor> {
     cases
 }
 
+fn filters(_: &Device) -> Vec<Tensor> {
+    let sampling = Sampling { temperature: 1.0, top_k: 50, ..Sampling::default() };
+    let filtered = |width| {
+        let mut sampler = Sampler::new(width);
+        sampler.set([SamplerRow { sampling: &sampling, prompt: &[], answer: &[], stream: 0 }; 2]).unwrap();
+        sampler.filtered(&random(F32, &[2, width], 1))
+    };
+    [300, 9001].map(filtered).into()
+}
+
 fn copies_match_the_reference(device: &Device) {
     check(device, copies, close);
 }
@@ -112,6 +124,10 @@ fn sorts_match_the_reference(device: &Device) {
 
 fn scatters_match_the_reference(device: &Device) {
     check(device, scatters, close);
+}
+
+fn filters_match_the_reference(device: &Device) {
+    check(device, filters, close);
 }
 
 /// The reference holds integers in f64, so all 64 bits are compared with the CPU's instead.
@@ -146,6 +162,7 @@ crate::on_every_device!(
     scans_match_the_reference,
     sorts_match_the_reference,
     scatters_match_the_reference,
+    filters_match_the_reference,
     wide_integers_match_the_cpu,
 );
 
@@ -154,4 +171,46 @@ fn a_gpu_refuses_f64_by_name() {
     let sum = (random(F32, &[3], 1).cast(DType::F64) + 1.0).cast(F32);
     let error = crate::simulators()[0].eval(&[&sum]).unwrap_err().to_string();
     assert!(error.contains("f64, which runs on the CPU only"), "{error}");
+}
+
+#[test]
+fn the_number_of_kernels_levels_off() {
+    let mut kernels = HashSet::new();
+    let mut count_after = |sizes: std::ops::Range<usize>| {
+        for i in sizes {
+            let x = Tensor::placeholder(F32, [2 + i * 37 % 500, 2 + i * 101 % 3001]);
+            let plan = plan(&[&x.softmax(1), &x.sum(0), &x.transpose(0, 1), &x.cumsum(1)]).unwrap();
+            kernels.extend(tilewright_gpu::kernels_of(&plan, Capabilities::cuda(90, 132)).unwrap());
+        }
+        kernels.len()
+    };
+    let (early, late) = (count_after(0..150), count_after(150..300));
+    assert!(late - early <= early / 3 && late < 150, "{early} kernels for 150 shapes, and {late} for 300");
+}
+
+/// An element's value follows from its position, so the device makes its own inputs and counts its own mistakes.
+#[test]
+#[ignore = "needs an NVIDIA GPU with 16 GiB"]
+fn cuda_reaches_the_last_of_very_many_elements() {
+    let device = Device::cuda(0).unwrap();
+    let on_device = |tensor: Tensor| device.eval(&[&tensor]).map(|()| tensor).unwrap();
+    let total = |tensor: Tensor| on_device(tensor.cast(U64).sum(..)).item::<u64>().unwrap();
+    for [rows, width] in [[1, (1 << 24) + 1], [65_537, 32_772], [32_771, 65_537]] {
+        let (count, pattern) = (rows * width, Tensor::arange(rows * width) % 251);
+        let x = on_device(pattern.cast(U8));
+        let sum = on_device(&x + 1);
+        assert_eq!(on_device(sum.slice(0, count - 1..count)).item::<u8>().unwrap(), ((count - 1) % 251 + 1) as u8);
+        assert_eq!(total(sum.equals(&pattern + 1)), count as u64);
+
+        let (x, sum_to) = (x.reshape([rows, width]), |n: usize| (n * n.saturating_sub(1) / 2) as u64);
+        let want = (count / 251) as u64 * sum_to(251) + sum_to(count % 251);
+        assert_eq!([0, 1].map(|axis| total(on_device(x.cast(U32).sum(axis)))), [want; 2]);
+        let turned = on_device(x.transpose(0, 1));
+        assert_eq!(total(turned.transpose(0, 1).equals(&x)), count as u64);
+
+        let last = |x: &Tensor| on_device(x.slice(0, rows - 1..rows).cast(F32));
+        let normed = |x: &Tensor| on_device(x.cast(F32).rms_norm(1.0, 1e-5).cast(BF16));
+        let error = (last(&normed(&x)) - last(&x).rms_norm(1.0, 1e-5)).abs().max(..);
+        assert!(on_device(error).item::<f32>().unwrap() < 1e-2);
+    }
 }
