@@ -15,8 +15,8 @@ pub(crate) fn recipes(plan: &Plan, capabilities: Capabilities) -> Result<Vec<Arc
     for step in &plan.steps {
         for ty in step.inputs.iter().chain(&step.outputs).map(|&value| &plan.values[value].ty) {
             ensure!(
-                ty.count() <= MAX_SIZE,
-                "{ty} is too large for a GPU, where a tensor has at most {MAX_SIZE} elements"
+                ty.count() * ty.dtype().words() <= MAX_SIZE,
+                "{ty} is too large for a GPU, where a tensor has at most {MAX_SIZE} elements, or half as many of 64 bits"
             );
         }
         let inputs = step.inputs.iter().map(|&value| &plan.values[value]).map(|value| Input {

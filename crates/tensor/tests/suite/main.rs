@@ -42,11 +42,12 @@ fn cpus() -> Vec<Device> {
 }
 
 /// Each subgroup size, with few and many multiprocessors so that both small and large tiles are chosen.
-fn capabilities() -> [Capabilities; 5] {
+fn capabilities() -> [Capabilities; 6] {
     let portable = Capabilities::PORTABLE;
     [
         Capabilities::cuda(90, 132),
         Capabilities::cuda(90, 2),
+        Capabilities::cuda(80, 8),
         Capabilities { subgroup: 64, matrix: portable.matrix, ..Capabilities::cuda(90, 1) },
         Capabilities { subgroup: 16, ..portable },
         portable,

@@ -59,6 +59,7 @@ fn batched(_: &Device) -> Vec<Tensor> {
         mixed([2, 6, 13, 40, 3]),
         mixed([2, 4, 70, 136, 72]),
         mixed([1, 2, 1, 5, 30]),
+        (product(F32, &[20, 9], &[9, 12]).lt(0.0).cast(DType::I64) - 7) * (1i64 << 40),
     ]
 }
 

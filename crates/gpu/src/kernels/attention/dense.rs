@@ -1,6 +1,6 @@
 //! Attention over whole tensors of keys and values: what its kernels share, and the one that takes a query at a time.
 
-use tilewright_graph::{Attention, DType, Result, UnaryOp};
+use tilewright_graph::{Attention, DType, Result, Term, TermOp, UnaryOp};
 use tilewright_kernel::{Usage, Val};
 
 use super::teams::Teams;
@@ -23,12 +23,15 @@ pub struct Dense<'a> {
 }
 
 /// The scoring's numbers, in a kernel.
+#[derive(Clone, Copy)]
 pub struct Scores<'k> {
     pub queries: Val<'k>,
     pub keys: Val<'k>,
     pub group: Val<'k>,
     pub scale: Val<'k>,
     cap: Option<Val<'k>>,
+    /// The positions that queries have: as many as they, or one that all share.
+    positions: Val<'k>,
     /// How far a query sees back, and ahead, counting its own position.
     reach: [Val<'k>; 2],
 }
@@ -37,8 +40,9 @@ impl<'k> Scores<'k> {
     /// The keys that a query sees, as [`tilewright_graph::Scoring::visible`] has them.
     pub fn visible(&self, query: Val<'k>) -> [Val<'k>; 2] {
         let less = |a: Val<'k>, b: Val<'k>| a.max(b) - b;
-        let end = less(query + self.keys + self.reach[1], self.queries).min(self.keys);
-        [less(query + self.keys + 1, self.queries + self.reach[0]).min(end), end]
+        let query = query.min(self.positions - 1);
+        let end = less(query + self.keys + self.reach[1], self.positions).min(self.keys);
+        [less(query + self.keys + 1, self.positions + self.reach[0]).min(end), end]
     }
 
     /// A product, scaled and capped.
@@ -49,18 +53,16 @@ impl<'k> Scores<'k> {
 
 impl<'a> Dense<'a> {
     pub fn new(work: &'a Attention) -> Self {
-        let [q, k, v] =
-            [&work.q, &work.k, &work.v].map(|expr| Operand::of(expr).expect("attention's operands are plain loads"));
-        let (queries, keys, dims) = (q.rows.size, k.rows.size, [q.depth.size, v.depth.size]);
-        Dense {
-            work,
-            operands: [q, k, v.swapped()],
-            heads: work.q.rows() / queries,
-            group: work.q.dims[1] / work.k.dims[1],
-            queries,
-            keys,
-            dims,
+        let (mut q, mut group) = (work.q.clone(), work.q.dims[1] / work.k.dims[1]);
+        // Lone queries that share keys count as the queries of one head, so that those keys are read once.
+        if let (1, [Term { op: TermOp::Load { view, .. }, .. }]) = (q.dims[2], &mut q.terms[..]) {
+            (q.dims[1], q.dims[2]) = (work.k.dims[1], group);
+            (view.strides[1], view.strides[2], group) = (view.strides[1] * group, view.strides[1], 1);
         }
+        let [q, k, v] =
+            [&q, &work.k, &work.v].map(|expr| Operand::of(expr).expect("attention's operands are plain loads"));
+        let (queries, keys, dims) = (q.rows.size, k.rows.size, [q.depth.size, v.depth.size]);
+        Dense { work, operands: [q, k, v.swapped()], heads: work.q.rows() / queries, group, queries, keys, dims }
     }
 
     pub fn dtype(&self) -> DType {
@@ -72,6 +74,7 @@ impl<'a> Dense<'a> {
         let window = scoring.window.unwrap_or(usize::MAX).min(self.queries + self.keys);
         Scores {
             queries: f.variable_size(self.queries),
+            positions: f.variable_size(self.work.q.dims[2]),
             keys: f.variable_size(self.keys),
             group: f.size(self.group),
             scale: float(scoring.scale_bits),
@@ -80,7 +83,7 @@ impl<'a> Dense<'a> {
         }
     }
 
-    fn teams(&self, site: &Site) -> Result<Teams> {
+    pub fn teams(&self, site: &Site) -> Result<Teams> {
         let limit = 16 / self.dtype().size();
         let vector = vector_width(&self.work.k, limit).min(vector_width(&self.work.v, limit));
         Teams::new(site, self.work.q.rows(), self.dims, vector, Some(self.keys), self.dtype())
@@ -98,8 +101,7 @@ impl<'a> Dense<'a> {
 
     /// Redoes the queries that tensor cores have flagged. Each head has `per_head` flags, of sixteen queries each.
     pub fn repair(&self, site: &Site, flags: Region, per_head: usize) -> Result<Recipe> {
-        let mut teams = self.teams(site)?;
-        teams.splits = 1;
+        let teams = self.teams(site)?.with_splits(1);
         site.kernel("attention_repair", teams.threads, Sizes::Variable, |f| {
             let (k, count, flags) = (f.k, self.heads * per_head, f.region(flags, DType::U32, Usage::READ));
             let (blocks, per_head, queries) = (

@@ -5,49 +5,111 @@
 
 use std::f32::consts::LOG2_E;
 
-use tilewright_kernel::{Val, Variable};
+use tilewright_graph::{DType, Result};
+use tilewright_kernel::{Usage, Val, Variable};
 
 use super::dense::{Dense, Scores};
-use crate::kernels::Frame;
+use crate::kernels::frame::Region;
 use crate::kernels::loader::{Loader, vector_width};
 use crate::kernels::tiles::fragment::{self, values};
-use crate::kernels::tiles::planes::Planes;
+use crate::kernels::tiles::planes::{self, Planes};
+use crate::kernels::{Frame, Recipe, Site};
 
 /// Heads are taken in sections whose keys and values fit in this much of L2.
 const SECTION_BYTES: usize = 24 << 20;
 
+/// The most blocks that share a tile of queries.
+const MAX_SPLITS: usize = 32;
+
+/// For each sixteen keys, a fragment of each plane.
+pub type Weights<'k> = Vec<Vec<[Val<'k>; 4]>>;
+
+/// How blocks share the work.
+pub struct Grid<'a> {
+    dense: &'a Dense<'a>,
+    /// Queries and keys in a tile.
+    tile: [u32; 2],
+    /// Blocks that share a tile's keys, when tiles are too few to fill the device.
+    splits: usize,
+    /// With planes, a flag for each warp; with splits, each block's partial softmaxes.
+    scratch: Region,
+}
+
+impl<'a> Grid<'a> {
+    /// `scratch` has not been used yet.
+    pub fn new(site: &Site, dense: &'a Dense<'a>, tile: [u32; 2], scratch: &mut Region) -> Self {
+        let mut grid = Grid { dense, tile, splits: 1, scratch: Region::default() };
+        if dense.dtype() == DType::F32 {
+            grid.scratch = scratch.next(4 * dense.heads * grid.warps_per_head());
+        } else {
+            let most = (site.capabilities.processors as usize / grid.blocks()).min(dense.keys / 256);
+            grid.splits = 1 << most.clamp(1, MAX_SPLITS).ilog2();
+            grid.scratch = scratch.next(if grid.splits > 1 {
+                4 * dense.work.q.rows() * grid.splits * (dense.dims[1] + 2)
+            } else {
+                0
+            });
+        }
+        grid
+    }
+
+    fn tiles(&self) -> usize {
+        self.dense.queries.div_ceil(self.tile[0] as usize)
+    }
+
+    fn warps_per_head(&self) -> usize {
+        self.tiles() * self.tile[0] as usize / 16
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.dense.heads * self.tiles() * self.splits
+    }
+
+    /// The launch that joins splits or redoes what planes could not, if either is needed.
+    pub fn last_launch(&self, site: &Site) -> Option<Result<Recipe>> {
+        match self.dense.teams(site) {
+            Ok(_) if self.dense.dtype() == DType::F32 => {
+                Some(self.dense.repair(site, self.scratch, self.warps_per_head()))
+            }
+            Ok(teams) => teams.with_splits(self.splits as u32).join_splits(site),
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    /// This block's share. Within a section of heads the last queries go first: they see the most keys.
+    pub fn block<'k>(&'a self, f: &'a Frame<'k>) -> Block<'a, 'k> {
+        let (dense, [queries, keys], splits) = (self.dense, self.tile, self.splits as u32);
+        let head_bytes = dense.keys * (dense.dims[0] + dense.dims[1]) * dense.dtype().size();
+        let most = (SECTION_BYTES / head_bytes * dense.group).clamp(1, dense.heads);
+        let section = f.variable_size((1..=most).rfind(|&heads| dense.heads.is_multiple_of(heads)).unwrap_or(1));
+        let (scores, tiles, index, split) =
+            (dense.scores(f), f.variable_size(self.tiles()), f.k.block() / splits, f.k.block() % splits);
+        let (head, first_query) =
+            (index / section / tiles * section + index % section, (tiles - 1 - index / section % tiles) * queries);
+        let end = scores.visible((first_query + queries).min(scores.queries) - 1)[1];
+        let start = scores.visible(first_query)[0].min(end) / keys * keys;
+        let share = (end - start + (keys * splits - 1)) / (keys * splits) * keys;
+        let keys =
+            if splits == 1 { [start, end] } else { [split, split + 1].map(|split| (start + split * share).min(end)) };
+        Block { f, grid: self, dense, head, kv_head: head / scores.group, first_query, keys, split, scores }
+    }
+}
+
 /// A block's queries.
 pub struct Block<'a, 'k> {
     f: &'a Frame<'k>,
+    grid: &'a Grid<'a>,
     dense: &'a Dense<'a>,
     scores: Scores<'k>,
+    split: Val<'k>,
     pub head: Val<'k>,
     pub kv_head: Val<'k>,
     pub first_query: Val<'k>,
-    /// The keys that any of them sees, from the start of a tile.
+    /// Its keys, from the start of a tile.
     pub keys: [Val<'k>; 2],
 }
 
 impl<'a, 'k> Block<'a, 'k> {
-    /// The number of blocks of this many queries.
-    pub fn count(dense: &Dense, queries: u32) -> usize {
-        dense.heads * dense.queries.div_ceil(queries as usize)
-    }
-
-    /// For tiles of `[queries, keys]`. Within a section, the last queries go first: they see the most keys.
-    pub fn new(f: &'a Frame<'k>, dense: &'a Dense<'a>, [queries, keys]: [u32; 2]) -> Self {
-        let head_bytes = dense.keys * (dense.dims[0] + dense.dims[1]) * dense.dtype().size();
-        let most = (SECTION_BYTES / head_bytes * dense.group).clamp(1, dense.heads);
-        let section = f.variable_size((1..=most).rfind(|&heads| dense.heads.is_multiple_of(heads)).unwrap_or(1));
-        let (scores, tiles, block) =
-            (dense.scores(f), f.variable_size(dense.queries.div_ceil(queries as usize)), f.k.block());
-        let (head, first_query) =
-            (block / section / tiles * section + block % section, (tiles - 1 - block / section % tiles) * queries);
-        let last = (first_query + queries).min(scores.queries) - 1;
-        let keys = [scores.visible(first_query)[0] / keys * keys, scores.visible(last)[1]];
-        Block { f, dense, head, kv_head: head / scores.group, first_query, keys, scores }
-    }
-
     /// This thread's state, with sums for values that are padded to `dim`.
     pub fn softmax(&'a self, dim: u32) -> Softmax<'a, 'k> {
         let (f, k) = (self.f, self.f.k);
@@ -57,7 +119,7 @@ impl<'a, 'k> Block<'a, 'k> {
             block: self,
             first,
             queries,
-            visible: queries.map(|query| self.scores.visible(query)),
+            visible: queries.map(|query| self.scores.visible(query).map(|edge| edge.min(self.keys[1]))),
             maxima: [(); 2].map(|()| k.variable(k.float(f32::MIN))),
             totals: f.zeros(2),
             sums: f.zeros(dim / 2),
@@ -86,24 +148,28 @@ fn half(i: usize) -> usize {
 }
 
 impl<'k> Softmax<'_, 'k> {
-    /// Takes the products with the keys from `start`, and returns their weights: for each 16 keys, a fragment of each
-    /// plane. `before_scaling` runs just before the sums so far are scaled to match.
+    /// Whether nothing is added to the scores, so that their scale can wait until the maximum is taken off.
+    fn is_plain(&self) -> bool {
+        let work = self.block.dense.work;
+        work.mask.is_none() && work.scoring.soft_cap_bits.is_none() && f32::from_bits(work.scoring.scale_bits) > 0.0
+    }
+
+    fn deferred_scale(&self) -> Val<'k> {
+        if self.is_plain() { self.block.scores.scale } else { self.block.f.k.float(1.0) }
+    }
+
+    /// Takes the products with the keys from `start`, and returns their weights. `before_scaling` runs just before the
+    /// sums so far are scaled to match.
     pub fn weights(
         &self,
         start: Val<'k>,
         products: &[Variable<'k>],
         planes: Planes,
         before_scaling: impl FnOnce(),
-    ) -> Vec<Vec<[Val<'k>; 4]>> {
-        let (k, work) = (self.block.f.k, self.block.dense.work);
-        // With nothing added to the scores, the scale can wait until the maximum is taken off.
-        let is_plain = work.mask.is_none()
-            && work.scoring.soft_cap_bits.is_none()
-            && f32::from_bits(work.scoring.scale_bits) > 0.0;
-        let scores = if is_plain { values(products) } else { self.adjusted(start, &values(products)) };
-        let scores = self.hidden(start, scores);
-        let factor = if is_plain { self.block.scores.scale * LOG2_E } else { k.float(LOG2_E) };
-
+    ) -> Weights<'k> {
+        let (k, factor) = (self.block.f.k, self.deferred_scale() * LOG2_E);
+        let scores = self
+            .hidden(start, if self.is_plain() { values(products) } else { self.adjusted(start, &values(products)) });
         let maxima = [0, 1].map(|row| {
             let own = scores
                 .iter()
@@ -159,23 +225,45 @@ impl<'k> Softmax<'_, 'k> {
         values(&variables)
     }
 
-    /// Divides by the totals and stores.
+    /// Stores the results, or this split's part of them.
     pub fn finish(&self) {
-        let Block { f, dense, scores, head, .. } = self.block;
-        let (k, dim, out) = (f.k, f.variable_size(dense.dims[1]), f.output(0, dense.dtype()));
-        let shares = [0, 1].map(|row| {
-            let [total] = k.all_reduce(4, [self.totals[row].get()], |a, b| [a[0] + b[0]]);
-            total.equals(0.0).select(0.0, k.float(1.0) / total)
-        });
+        let Block { f, grid, dense, scores, head, split, .. } = *self.block;
+        let (k, dim, sums) = (f.k, f.variable_size(dense.dims[1]), values(&self.sums));
+        let totals = [0, 1].map(|row| k.all_reduce(4, [self.totals[row].get()], |a, b| [a[0] + b[0]])[0]);
+        let locate =
+            |down: Val<'k>| (head * scores.queries + self.first + down, (self.first + down).lt(scores.queries));
+        if dense.dtype() == DType::F32 {
+            let index = head * f.variable_size(grid.warps_per_head()) + self.first / 16;
+            planes::flag(f, f.region(grid.scratch, DType::U32, Usage::WRITE), index, sums.iter().copied());
+        }
+        if grid.splits > 1 {
+            let scratch = f.region(grid.scratch, DType::F32, Usage::WRITE);
+            let store = |down, at: Val<'k>, value, live: Val<'k>| {
+                let (row, is_real) = locate(down);
+                scratch.store((row * grid.splits as u32 + split) * (dim + 2) + at, &[value], Some(is_real & live));
+            };
+            fragment::runs(k, &sums, 1)
+                .into_iter()
+                .for_each(|run| store(run.row, run.column + 2, run.values[0], run.column.lt(dim)));
+            for (row, (down, column)) in
+                [0, 8].map(|more| (fragment::origin(k).0 + more, fragment::origin(k).1)).into_iter().enumerate()
+            {
+                store(
+                    down,
+                    k.uint(0),
+                    (self.maxima[row].get() * self.deferred_scale()).max(f32::MIN),
+                    column.equals(0),
+                );
+                store(down, k.uint(1), totals[row], column.equals(0));
+            }
+            return;
+        }
+        let shares = totals.map(|total| total.equals(0.0).select(0.0, k.float(1.0) / total));
         let results: Vec<_> =
-            self.sums.iter().enumerate().map(|(i, sum)| (sum.get() * shares[half(i)]).cast(dense.dtype())).collect();
+            sums.iter().enumerate().map(|(i, &sum)| (sum * shares[half(i)]).cast(dense.dtype())).collect();
         for run in fragment::runs(k, &results, vector_width(&dense.work.v, 4)) {
-            let query = self.first + run.row;
-            out.store(
-                (*head * scores.queries + query) * dim + run.column,
-                &run.values,
-                Some(query.lt(scores.queries) & run.column.lt(dim)),
-            );
+            let (row, is_real) = locate(run.row);
+            f.output(0, dense.dtype()).store(row * dim + run.column, &run.values, Some(is_real & run.column.lt(dim)));
         }
     }
 }

@@ -3,13 +3,12 @@
 //! A block stages its queries once. It then fetches the next keys and values into registers while it works on these.
 
 use tilewright_graph::{DType, Result};
-use tilewright_kernel::{MatrixUnit, Usage};
+use tilewright_kernel::MatrixUnit;
 
 use super::dense::Dense;
-use super::flash::Block;
+use super::flash::Grid;
 use crate::kernels::frame::Region;
-use crate::kernels::tiles::fragment::values;
-use crate::kernels::tiles::planes::{self, common_type};
+use crate::kernels::tiles::planes::common_type;
 use crate::kernels::tiles::staged::{self, Staged};
 use crate::kernels::{Recipe, Site, Sizes};
 
@@ -17,8 +16,7 @@ const QUERIES: u32 = 64;
 
 /// `None` where the device's tensor cores or shared memory do not serve.
 pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
-    let (device, dtype, is_split) =
-        (site.capabilities, common_type([dense.dtype()].into_iter()), dense.dtype() == DType::F32);
+    let (device, dtype) = (site.capabilities, common_type([dense.dtype()].into_iter()));
     let [dim, value_dim] = dense.dims.map(|dim| dim.next_multiple_of(16) as u32);
     // As many keys as registers can fetch ahead.
     let keys =
@@ -29,11 +27,9 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
     if device.matrix < needed || value_dim > 256 || bytes > device.shared_bytes {
         return None;
     }
-    let per_head = dense.queries.div_ceil(QUERIES as usize) * QUERIES as usize / 16;
-    let flags = Region::default().next(4 * dense.heads * per_head);
-
+    let grid = Grid::new(site, dense, [QUERIES, keys], &mut Region::default());
     let attend = site.kernel("attention_mma", 2 * QUERIES, Sizes::Variable, |f| {
-        let (k, block) = (f.k, Block::new(f, dense, [QUERIES, keys]));
+        let (k, block) = (f.k, grid.block(f));
         let [q, key, value] = [0, 1, 2].map(|i| {
             Staged::new(f, &dense.operands[i], if i == 0 { block.head } else { block.kv_head }, dtype, tiles[i])
         });
@@ -63,12 +59,8 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
             k.barrier();
             stage(next);
         });
-        if is_split {
-            let index = block.head * f.variable_size(per_head) + block.first_query / 16 + k.thread() / 32;
-            planes::flag(f, f.region(flags, DType::U32, Usage::WRITE), index, values(&softmax.sums).into_iter());
-        }
         softmax.finish();
-        Block::count(dense, QUERIES)
+        grid.blocks()
     });
-    Some([Some(attend), is_split.then(|| dense.repair(site, flags, per_head))].into_iter().flatten().collect())
+    Some([Some(attend), grid.last_launch(site)].into_iter().flatten().collect())
 }

@@ -25,8 +25,10 @@ pub const NAMES: &[&str] = &[
 
 pub fn build(site: &Site, attention: &Attention) -> Result<Vec<Recipe>> {
     let dense = Dense::new(attention);
-    // A warp takes sixteen queries. Small jobs are over before a tile would be staged.
-    let is_tiled = dense.queries > 4 && attention.q.rows() * dense.keys > 32 * site.capabilities.processors as usize;
-    let tiled = is_tiled.then(|| wgmma::build(site, &dense).or_else(|| mma::build(site, &dense))).flatten();
+    // Small jobs are over before a tile would be staged, and a warp's tile of sixteen queries needs a few of them.
+    let is_large = attention.q.rows() * dense.keys > 32 * site.capabilities.processors as usize;
+    let by_warps = || (dense.queries > 4).then(|| mma::build(site, &dense)).flatten();
+    let by_groups = || (dense.queries > 4 || dense.keys >= 256).then(|| wgmma::build(site, &dense)).flatten();
+    let tiled = is_large.then(|| by_groups().or_else(by_warps)).flatten();
     tiled.unwrap_or_else(|| dense.by_teams(site))
 }

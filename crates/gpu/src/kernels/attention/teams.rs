@@ -51,6 +51,10 @@ impl Teams {
         Ok(Teams { threads, lanes: lanes as u32, vector, splits, rows, dims, output })
     }
 
+    pub fn with_splits(self, splits: u32) -> Teams {
+        Teams { splits, ..self }
+    }
+
     pub fn team<'k>(&self, f: &Frame<'k>) -> Team<'k> {
         Team { size: self.lanes, member: f.k.thread() % self.lanes, vector: self.vector }
     }

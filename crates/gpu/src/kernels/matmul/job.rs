@@ -1,11 +1,12 @@
 //! What every tiled engine shares: which tile a block takes, and what becomes of its sums.
 
 use tilewright_graph::{Branch, DType, Engine, Matmul, Result};
-use tilewright_kernel::{Array, Usage, Val};
+use tilewright_kernel::{Usage, Val};
 
 use super::choice::{Choice, Problem};
 use crate::kernels::frame::Region;
 use crate::kernels::loader::{Loader, vector_width};
+use crate::kernels::number::Elements;
 use crate::kernels::tiles::{fragment, planes};
 use crate::kernels::{Frame, Recipe, Site, Sizes};
 
@@ -174,21 +175,24 @@ impl<'a> Job<'a> {
 /// A branch's epilogue and where its results go.
 pub struct Output<'f, 'k> {
     pub epilogue: Loader<'f, 'k>,
-    array: Array<'k>,
+    elements: Elements<'k>,
 }
 
 impl<'f, 'k> Output<'f, 'k> {
     pub fn new(f: &'f Frame<'k>, index: usize, branch: &'f Branch) -> Self {
-        Output { epilogue: Loader::new(f, &branch.epilogue), array: f.output(index, branch.epilogue.dtype()) }
+        Output {
+            epilogue: Loader::new(f, &branch.epilogue),
+            elements: Elements::output(f, index, branch.epilogue.dtype()),
+        }
     }
 
     /// Runs the epilogue on sums whose rows and columns are the output's own, and stores those that are live.
     pub fn finish(&self, batch: &[(Sums<'k>, Val<'k>)]) {
         let results = batch.iter().map(|(sums, _)| {
-            self.epilogue.row(sums.row).with_products(sums.column, sums.products[0].len() as u32, &sums.products)
+            self.epilogue.row(sums.row).numbers(sums.column, sums.products[0].len() as u32, &sums.products)
         });
         for (values, (sums, live)) in Vec::from_iter(results).iter().zip(batch) {
-            self.array.store(sums.row * self.epilogue.width() + sums.column, values, Some(*live));
+            self.elements.store(sums.row * self.epilogue.width() + sums.column, values, Some(*live));
         }
     }
 }

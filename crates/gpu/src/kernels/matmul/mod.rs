@@ -22,7 +22,7 @@ pub const NAMES: &[&str] = &[
     "matmul_fma",
     "matmul_mma",
     "matmul_wgmma",
-    "matmul_planes",
+    "planes",
     "matmul_repair",
     "matmul_sum",
 ];

@@ -33,9 +33,10 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
     let copies = problem.operands().filter(|operand| !Source::is_direct(operand, problem.dtype())).map(|operand| {
         let matrices: usize = operand.batch.iter().filter(|axis| axis.stride > 0).map(|axis| axis.size).product();
         let bytes = operand.dtype.size() + 2 * Planes::of(operand.dtype, problem.dtype()).count as usize;
-        LAUNCH + (matrices * operand.rows.size * operand.depth.size * bytes) as f64 / f64::from(11 * device.processors)
+        (matrices * operand.rows.size * operand.depth.size * bytes) as f64 / f64::from(11 * device.processors)
     });
-    let extra = copies.sum::<f64>() + if problem.is_split() { LAUNCH } else { 0.0 };
+    let extra = copies.reduce(|a, b| a + b).map_or(0.0, |copying| LAUNCH + copying)
+        + if problem.is_split() { LAUNCH } else { 0.0 };
     let offer = |tile: [u32; 2]| {
         let sums = tile[1] / 2 * problem.b.len() as u32;
         let multiplying = f64::from(tile[0] * tile[1]) * problem.products() as f64 / f64::from(device.matrix_rate);
@@ -90,7 +91,7 @@ pub fn build(job: &Job) -> Result<Vec<Recipe>> {
         k.repeat(k.block(), items, step, |index| consumer.tile(job.item(f, index)));
         blocks
     });
-    sources.iter().filter_map(|source| source.copy(job.site)).chain([product]).collect()
+    Source::copies(job.site, &sources).into_iter().chain([product]).collect()
 }
 
 struct Consumer<'a, 'k> {

@@ -48,36 +48,41 @@ impl Source {
         })
     }
 
-    /// The launch that makes the copy, if one is needed.
-    pub fn copy(&self, site: &Site) -> Option<Result<Recipe>> {
-        const LINES: u32 = 16;
-        let (region, [along, lines, planes, matrices], run) = (self.copy?, self.copied(), self.planes.run());
-        let compact = Operand { batch: distinct(&self.operand), ..self.operand.clone() };
-        let (down, across) = (lines.size.div_ceil(LINES as usize), along.size.div_ceil(32 * run as usize));
-        Some(site.kernel("matmul_planes", 256, Sizes::Variable, |f| {
-            let (k, out) = (f.k, f.region(region, DType::U32, Usage::WRITE));
-            let [len, count, plane, matrix, blocks_down, blocks_across] =
-                [along.size, lines.size, planes.stride, matrices.stride, down, across]
-                    .map(|size| f.variable_size(size));
-            let (band, batch) = (k.block() / blocks_across, k.block() / blocks_across / blocks_down);
-            let (origin, reader) =
-                ((band % blocks_down * LINES, k.block() % blocks_across * (32 * run)), compact.reader(f, batch));
-            k.wait();
-            let loaded = pieces(f, (LINES, 32 * run), run)
-                .into_iter()
-                .map(|piece| (piece, self.planes.load(&reader, origin, piece)));
-            for (piece, loaded) in Vec::from_iter(loaded) {
+    /// The one launch that makes the copies of these sources, if any needs one.
+    pub fn copies(site: &Site, sources: &[Source]) -> Option<Result<Recipe>> {
+        sources.iter().find_map(|source| source.copy)?;
+        Some(site.kernel("planes", 256, Sizes::Variable, |f| {
+            f.k.wait();
+            sources
+                .iter()
+                .fold(0, |first, source| first + source.copy.map_or(0, |region| source.copy_to(f, region, first)))
+        }))
+    }
+
+    /// Has the blocks from `first` make the copy, and returns their number.
+    fn copy_to(&self, f: &Frame, region: Region, first: usize) -> usize {
+        let (k, [along, lines, planes, matrices], run) = (f.k, self.copied(), self.planes.run());
+        let len = (along.size.next_power_of_two() as u32).clamp(8 * run, 32 * run);
+        let (height, compact) =
+            (2 * k.threads() * run / len, Operand { batch: distinct(&self.operand), ..self.operand.clone() });
+        let (down, across) = (lines.size.div_ceil(height as usize), along.size.div_ceil(len as usize));
+        let (out, block, blocks) =
+            (f.region(region, DType::U32, Usage::WRITE), k.block() - f.size(first), matrices.size * down * across);
+        let [pitch, count, plane, matrix, down, across] =
+            [along.size, lines.size, planes.stride, matrices.stride, down, across].map(|size| f.variable_size(size));
+        k.when(block.lt(f.variable_size(blocks)), || {
+            let (origin, batch) = ((block / across % down * height, block % across * len), block / across / down);
+            let (reader, pieces) = (compact.reader(f, batch), pieces(f, (height, len), run));
+            let loaded: Vec<_> = pieces.iter().map(|&piece| self.planes.load(&reader, origin, piece)).collect();
+            for (piece, loaded) in pieces.iter().zip(loaded) {
                 let (line, at) = (origin.0 + piece.line, origin.1 + piece.along);
                 for (i, words) in (0u32..).zip(self.planes.words(&loaded)) {
-                    out.store(
-                        (batch * matrix + plane * i + line * len + at) / 2,
-                        &words,
-                        Some(line.lt(count) & at.lt(len)),
-                    );
+                    let element = batch * matrix + plane * i + line * pitch + at;
+                    out.store(element / 2, &words, Some(line.lt(count) & at.lt(pitch)));
                 }
             }
-            matrices.size * down * across
-        }))
+        });
+        blocks
     }
 
     /// Tiles of `[rows, depth]`, both multiples of 64.

@@ -76,14 +76,11 @@ impl<'f, 'k> Staged<'f, 'k> {
 /// Adds to eight sums the product of two operands' fragments, which have a word for each plane.
 pub fn multiply<'k>(f: &Frame<'k>, dtype: DType, sums: &[Variable<'k>], a: &[[Val<'k>; 4]], b: &[[Val<'k>; 4]]) {
     let products = Planes { dtype, count: a.len() as u32 }.products(Planes { dtype, count: b.len() as u32 });
-    for (half, sums) in sums.chunks(4).enumerate() {
-        let partial = if products.len() > 1 { f.zeros(4) } else { sums.to_vec() };
-        for &(i, j) in &products {
-            f.k.multiply(dtype, &partial, a[i as usize], [b[j as usize][half], b[j as usize][half + 2]]);
-        }
-        sums.iter()
-            .zip(partial)
-            .filter(|_| products.len() > 1)
-            .for_each(|(sum, partial)| sum.set(sum.get() + partial.get()));
+    let partial = if products.len() > 1 { f.zeros(8) } else { sums.to_vec() };
+    for (&(i, j), half) in products.iter().flat_map(|pair| [(pair, 0), (pair, 1)]) {
+        f.k.multiply(dtype, &partial[4 * half..], a[i as usize], [b[j as usize][half], b[j as usize][half + 2]]);
+    }
+    if products.len() > 1 {
+        sums.iter().zip(partial).for_each(|(sum, partial)| sum.set(sum.get() + partial.get()));
     }
 }
