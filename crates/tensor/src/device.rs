@@ -1,22 +1,17 @@
 use std::fmt;
-use std::num::NonZeroUsize;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
-use lru::LruCache;
-use parking_lot::Mutex;
-use rustc_hash::FxBuildHasher;
 use tilewright_cpu::{Cpu, Isa};
 use tilewright_cuda::Cuda;
 use tilewright_gpu::Gpu;
-use tilewright_graph::{Backend, DType, Error, Executable, Fusion, Graph, Plan, Result, Role, Type};
+use tilewright_graph::{Backend, DType, Error, Executable, Fusion, Result, Role, Type};
 use tilewright_kernel::{Capabilities, Simulator};
 
 use crate::Tensor;
+use crate::plans::Plans;
 use crate::tensor::Source;
-
-/// The plans that a device keeps.
-const CACHED_PLANS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+use crate::trace::Trace;
 
 /// A device as users name it: `auto`, `cpu`, `cuda`, `cuda:1` or `sim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,13 +49,11 @@ impl FromStr for DeviceName {
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
-type Plans = LruCache<(Graph, Fusion), Arc<dyn Executable>, FxBuildHasher>;
-
 struct Inner {
     name: String,
     description: String,
     backend: Box<dyn Backend>,
-    plans: Mutex<Plans>,
+    plans: Plans,
 }
 
 impl Device {
@@ -112,8 +105,7 @@ impl Device {
     }
 
     fn new(name: String, description: String, backend: impl Backend + 'static) -> Device {
-        let plans = Mutex::new(LruCache::with_hasher(CACHED_PLANS, FxBuildHasher));
-        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans }))
+        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans: Plans::new() }))
     }
 
     /// Its name, such as `cuda:0`.
@@ -133,29 +125,22 @@ impl Device {
 
     /// How many plans it holds.
     pub fn plans_cached(&self) -> usize {
-        self.0.plans.lock().len()
+        self.0.plans.len()
     }
 
-    /// Zeroed memory on this device that [`Tensor::paged_attention`] updates in place.
+    /// Zeroed memory on this device that [`Tensor::paged_attention`] and [`Device::eval_into`] update in place.
     pub fn state(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
         let ty = Type::new(dtype, shape)?;
-        let copies = vec![(self.clone(), self.backend().zeros(ty.bytes())?)];
-        Ok(Tensor { role: Role::State, ..Tensor::leaf(ty, Source::Placed(copies)) })
+        let source = Source::placed(self, self.backend().zeros(ty.bytes())?);
+        Ok(Tensor { role: Role::State, ..Tensor::leaf(ty, source) })
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0.backend
     }
 
-    /// The graph's plan, from the cache if an equal graph has run.
-    pub(crate) fn executable(&self, graph: Graph, fusion: Fusion) -> Result<Arc<dyn Executable>> {
-        let key = (graph, fusion);
-        if let Some(executable) = self.0.plans.lock().get(&key) {
-            return Ok(executable.clone());
-        }
-        let executable = self.backend().load(Arc::new(Plan::new(&key.0, fusion)?))?;
-        self.0.plans.lock().put(key, executable.clone());
-        Ok(executable)
+    pub(crate) fn executable(&self, trace: &Trace, fusion: Fusion) -> Result<Arc<dyn Executable>> {
+        self.0.plans.get(trace, fusion, self.backend())
     }
 }
 

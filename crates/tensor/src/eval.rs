@@ -1,55 +1,41 @@
-//! From tensors to a graph, and from its results back to tensors.
+//! Giving tensors their values, and reading them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::cast_slice_mut;
-use rustc_hash::FxHashMap;
-use tilewright_graph::{Buffer, Engine, Error, Executable, Fusion, Graph, NodeId, Op, Plan, Result, Role, ensure};
+use smallvec::SmallVec;
+use tilewright_graph::{Buffer, Engine, Error, Fusion, Op, Plan, Result, Role, ensure};
 
 use crate::tensor::{Node, Source};
+use crate::trace::Trace;
 use crate::{Device, Element, Tensor};
 
-/// The graph that computes some tensors, and the tensor behind each of its inputs.
-pub(crate) struct Trace {
-    pub graph: Graph,
-    pub inputs: Vec<Tensor>,
-}
+pub(crate) type Buffers = SmallVec<[Buffer; 8]>;
 
-impl Trace {
-    pub fn of(outputs: &[&Tensor]) -> Result<Trace> {
-        Trace::new(&[], outputs)
-    }
-
-    /// `feeds` become the first inputs, whether they are used or not.
-    pub fn new(feeds: &[&Tensor], outputs: &[&Tensor]) -> Result<Trace> {
-        let mut trace = Trace { graph: Graph::default(), inputs: Vec::new() };
-        // Each entry holds its node, so that no address is reused while another thread evaluates part of the graph.
-        let mut ids: FxHashMap<*const Node, (NodeId, Arc<Node>)> = FxHashMap::default();
-        let mut stack: Vec<_> = feeds.iter().chain(outputs).rev().map(|&tensor| (tensor.clone(), None)).collect();
-        while let Some((tensor, expanded)) = stack.pop() {
-            let node = tensor.node()?.clone();
-            if ids.contains_key(&Arc::as_ptr(&node)) {
-                continue;
-            }
-            let id = if let Some((op, operands)) = expanded {
-                let operands: Vec<Tensor> = operands;
-                let operands = operands.iter().map(|operand| Ok(ids[&Arc::as_ptr(operand.node()?)].0));
-                trace.graph.push(op, operands.collect::<Result<_>>()?)?
-            } else if let (Source::Pending(op, operands), Role::Data) = (&*node.source.lock(), tensor.role) {
-                stack.push((tensor.clone(), Some((op.clone(), operands.clone()))));
-                stack.extend(operands.iter().rev().map(|operand| (operand.clone(), None)));
-                continue;
-            } else {
-                trace.inputs.push(tensor.clone());
-                trace.graph.push(Op::Input(node.ty.clone(), tensor.role), Vec::new())?
-            };
-            ids.insert(Arc::as_ptr(&node), (id, node));
+/// Computes the tensors that have no value yet, as one plan, and waits once. They keep their values.
+///
+/// That happens on the device that last received one of their inputs, or else on the CPU; [`Device::eval`] names it.
+///
+/// ```
+/// use tilewright_tensor::{Tensor, eval};
+///
+/// let shared = Tensor::from([1f32, 4.0]).sqrt();
+/// let (sum, highest) = (shared.sum(0), shared.max(0));
+/// eval(&[&sum, &highest])?;
+/// assert_eq!((sum.item::<f32>()?, highest.item::<f32>()?), (3.0, 2.0));
+/// # Ok::<(), tilewright_tensor::Error>(())
+/// ```
+pub fn eval(tensors: &[&Tensor]) -> Result<()> {
+    let mut pending = SmallVec::<[&Tensor; 4]>::new();
+    for &tensor in tensors {
+        match &*tensor.node()?.source.lock() {
+            Source::Pending(_) => pending.push(tensor),
+            Source::Placeholder => return Err(no_value(tensor.node()?)),
+            Source::Host(_) | Source::Placed(_) => {}
         }
-        let outputs = outputs.iter().map(|output| Ok(ids[&Arc::as_ptr(output.node()?)].0));
-        trace.graph.finish(outputs.collect::<Result<_>>()?)?;
-        Ok(trace)
     }
+    if pending.is_empty() { Ok(()) } else { Trace::of(&pending)?.home().map_or_else(Device::cpu, Ok)?.eval(&pending) }
 }
 
 impl Device {
@@ -61,76 +47,126 @@ impl Device {
     /// The same, with a choice of whether to fuse.
     pub fn eval_with(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
         self.start(tensors, fusion)?;
-        tensors.iter().try_for_each(|tensor| self.buffer(tensor).map(drop))?;
         self.backend().wait()
     }
 
-    /// Computes a tensor into memory from [`Device::state`], and waits. `out` has the tensor's type and as many
-    /// elements, and is not among its inputs. The tensor itself stays as it was.
+    /// Computes a tensor into memory from [`Device::state`], and waits. `out` has the tensor's element type and as many
+    /// elements, and is not among its inputs. The tensor itself stays as it was. What is built from `out` sees the
+    /// values that it holds when that is evaluated.
+    ///
+    /// ```
+    /// use tilewright_tensor::{DType, Device, Tensor};
+    ///
+    /// let device = Device::cpu()?;
+    /// let out = device.state(DType::F32, [2])?;
+    /// device.eval_into(&(Tensor::from([1f32, 2.0]) * 3.0), &out)?;
+    /// assert_eq!(out.to_vec::<f32>()?, [3.0, 6.0]);
+    /// # Ok::<(), tilewright_tensor::Error>(())
+    /// ```
     pub fn eval_into(&self, tensor: &Tensor, out: &Tensor) -> Result<()> {
-        let (ty, target) = (&tensor.node()?.ty, out.node()?);
-        let refusal = |why: &str| format!("cannot evaluate {ty} into {}: {why}", target.ty);
-        ensure!(out.role == Role::State, "{}", refusal("the output must come from `Device::state`"));
-        ensure!(ty.dtype() == target.ty.dtype(), "{}", refusal("their element types differ"));
-        ensure!(ty.count() == target.ty.count(), "{}", refusal("their sizes differ"));
-        let home = out.home()?;
-        ensure!(home == *self, "{}", refusal(&format!("the output is on {home:?}, another device than {self:?}")));
-        let trace = Trace::of(&[tensor])?;
-        let is_read = trace.inputs.iter().any(|input| input.node().is_ok_and(|node| Arc::ptr_eq(node, target)));
-        ensure!(!is_read, "{}", refusal("the output is also an input"));
-        let (executable, inputs) = self.prepare(trace, Fusion::On)?;
-        executable.run(&inputs, &[self.buffer(out)?])?;
-        self.backend().wait()
+        let (ty, target, trace) = (&tensor.node()?.ty, out.node()?, Trace::of(&[tensor])?);
+        let why = if out.role != Role::State {
+            "the output must come from `Device::state`"
+        } else if ty.dtype() != target.ty.dtype() {
+            "their element types differ"
+        } else if ty.count() != target.ty.count() {
+            "their sizes differ"
+        } else if target.home().as_ref() != Some(self) {
+            "the output is on another device"
+        } else if trace.inputs().any(|(input, _)| Arc::ptr_eq(input, target)) {
+            "the output is also an input"
+        } else {
+            let (inputs, out) = (self.buffers(trace.inputs())?, self.buffer(target, Role::State)?);
+            self.executable(&trace, Fusion::On)?.run(&inputs, &[out])?;
+            return self.backend().wait();
+        };
+        Err(Error::Invalid(format!("cannot evaluate {ty} into {}: {why}", target.ty)))
     }
 
     /// The engine of each matmul step that evaluating these tensors here would run, in order. Nothing runs.
     pub fn engines(&self, tensors: &[&Tensor]) -> Result<Vec<Engine>> {
-        Ok(self.executable(Trace::of(tensors)?.graph, Fusion::On)?.engines())
+        Ok(self.executable(&Trace::of(tensors)?, Fusion::On)?.engines())
     }
 
     /// The time that computing these tensors takes when it is done `times` times in a row, without the host's share
     /// and divided by `times`. They stay as they were.
     pub fn time(&self, tensors: &[&Tensor], times: usize) -> Result<Duration> {
         ensure!(times > 0, "timing takes at least one run");
-        let (executable, inputs) = self.prepare(Trace::of(tensors)?, Fusion::On)?;
-        executable.time(&inputs, times)
+        let trace = Trace::of(tensors)?;
+        let inputs = self.buffers(trace.inputs())?;
+        self.executable(&trace, Fusion::On)?.time(&inputs, times)
     }
 
-    /// A trace's plan, and its inputs on this device.
-    fn prepare(&self, trace: Trace, fusion: Fusion) -> Result<(Arc<dyn Executable>, Vec<Buffer>)> {
-        let inputs = trace.inputs.iter().map(|input| self.buffer(input)).collect::<Result<_>>()?;
-        Ok((self.executable(trace.graph, fusion)?, inputs))
-    }
-
-    /// Starts the computation of those tensors that have no value yet.
-    fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
-        let mut pending = Vec::new();
+    /// Starts whatever brings the tensors' values here.
+    pub(crate) fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
+        let mut pending = SmallVec::<[&Tensor; 4]>::new();
         for &tensor in tensors {
-            if tensor.is_pending()? {
-                pending.push(Tensor { role: Role::Data, ..tensor.clone() });
+            let node = tensor.node()?;
+            if !node.is_pending() {
+                self.buffer(node, tensor.role)?;
+            } else if !self.share(node)? {
+                pending.push(tensor);
             }
         }
-        if pending.is_empty() {
-            return Ok(());
-        }
-        let (executable, inputs) = self.prepare(Trace::of(&pending.iter().collect::<Vec<_>>())?, fusion)?;
-        for (tensor, buffer) in pending.iter().zip(executable.run(&inputs, &[])?) {
-            let source =
-                std::mem::replace(&mut *tensor.node()?.source.lock(), Source::Placed(vec![(self.clone(), buffer)]));
-            drop(source);
+        if pending.is_empty() { Ok(()) } else { self.compute(&Trace::of(&pending)?, &pending, fusion) }
+    }
+
+    fn compute(&self, trace: &Trace, outputs: &[&Tensor], fusion: Fusion) -> Result<()> {
+        let inputs = self.buffers(trace.inputs())?;
+        for (tensor, buffer) in outputs.iter().zip(self.executable(trace, fusion)?.run(&inputs, &[])?) {
+            tensor.node()?.settle(self, buffer);
         }
         Ok(())
     }
 
-    /// The tensor's memory on this device, computed or copied here if need be.
-    pub(crate) fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
-        self.start(&[tensor], Fusion::On)?;
-        let node = tensor.node()?;
+    /// If the node only reshapes a value that never changes, gives it that value's memory.
+    fn share(&self, node: &Arc<Node>) -> Result<bool> {
+        let reshaped = |node: &Node| match (&node.op, &*node.source.lock()) {
+            (Some(Op::Reshape(_)), Source::Pending(operands)) => operands.first().cloned(),
+            _ => None,
+        };
+        match std::iter::successors(reshaped(node), |(node, _)| reshaped(node)).last() {
+            Some((original, role)) if role != Role::State && !original.is_pending() => {
+                node.settle(self, self.buffer(&original, role)?);
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Computes a weight on its own, after the weights that it is made from.
+    fn compute_weight(&self, node: &Arc<Node>) -> Result<()> {
+        let mut waiting = vec![node.clone()];
+        while let Some(node) = waiting.last().cloned() {
+            if !node.is_pending() || self.share(&node)? {
+                waiting.pop();
+                continue;
+            }
+            let (weight, count) = (Tensor { node: Ok(node), role: Role::Data }, waiting.len());
+            let trace = Trace::of(&[&weight])?;
+            waiting.extend(trace.inputs().map(|(input, _)| input).filter(|input| input.is_pending()).cloned());
+            if waiting.len() == count {
+                self.compute(&trace, &[&weight], Fusion::On)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn buffers<'a>(&self, nodes: impl Iterator<Item = (&'a Arc<Node>, Role)>) -> Result<Buffers> {
+        let mut buffers = Buffers::new();
+        for (node, role) in nodes {
+            buffers.push(self.buffer(node, role)?);
+        }
+        Ok(buffers)
+    }
+
+    /// The node's memory on this device, computed or copied here if need be.
+    pub(crate) fn buffer(&self, node: &Arc<Node>, role: Role) -> Result<Buffer> {
         let mut source = node.source.lock();
         match &mut *source {
             Source::Host(bytes) => {
                 let buffer = self.backend().upload(bytes.clone())?;
-                *source = Source::Placed(vec![(self.clone(), buffer.clone())]);
+                *source = Source::placed(self, buffer.clone());
                 Ok(buffer)
             }
             Source::Placed(copies) => {
@@ -138,12 +174,16 @@ impl Device {
                     return Ok(buffer.clone());
                 }
                 let (home, original) = &copies[0];
-                ensure!(tensor.role != Role::State, "state that lives on {home:?} cannot be used on {self:?}");
+                ensure!(role != Role::State, "state that lives on {home:?} cannot be used on {self:?}");
                 let buffer = self.backend().upload(Arc::new(home.read::<u8>(original, node.ty.bytes())?))?;
                 copies.push((self.clone(), buffer.clone()));
                 Ok(buffer)
             }
-            Source::Placeholder | Source::Pending(..) => Err(no_value(node)),
+            Source::Pending(_) => {
+                drop(source);
+                self.compute_weight(node).and_then(|()| self.buffer(node, role))
+            }
+            Source::Placeholder => Err(no_value(node)),
         }
     }
 
@@ -156,7 +196,10 @@ impl Device {
 }
 
 fn no_value(node: &Node) -> Error {
-    Error::Invalid(format!("the placeholder {} has no value; list it among the inputs of a `Program`", node.ty))
+    Error::Invalid(format!(
+        "the placeholder {} has no value: it stands for an input of a `Program` or of a compiled function",
+        node.ty
+    ))
 }
 
 impl Tensor {
@@ -165,37 +208,26 @@ impl Tensor {
         device.eval(&[self]).map(|()| self.clone())
     }
 
-    /// Its elements in row-major order. If it has not been computed, that happens on the device that last received
-    /// one of its inputs, or else on the CPU.
+    /// Its elements in row-major order. If it has not been computed, that happens as in [`eval`].
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let ty = &self.node()?.ty;
         ensure!(ty.dtype() == T::DTYPE, "{ty} cannot be read as {}; cast it first", T::DTYPE);
-        let device = self.home()?;
-        let bits = device.read::<T::Bits>(&device.buffer(self)?, ty.count())?;
-        let checked = bits.into_iter().map(|bits| bytemuck::checked::try_cast(bits));
+        let checked = self.read::<T::Bits>()?.into_iter().map(|bits| bytemuck::checked::try_cast(bits));
         checked
             .collect::<Result<_, _>>()
             .map_err(|_| Error::Invalid(format!("{ty} holds a byte that is neither 0 nor 1")))
     }
 
-    fn is_pending(&self) -> Result<bool> {
-        Ok(matches!(*self.node()?.source.lock(), Source::Pending(..)))
-    }
-
-    fn home(&self) -> Result<Device> {
-        let inputs = Trace::new(&[], &[&Tensor { role: Role::Data, ..self.clone() }])?.inputs;
-        // State cannot move, so it decides.
-        for input in inputs.iter().filter(|input| input.role == Role::State).chain(&inputs) {
-            if let Source::Placed(copies) = &*input.node()?.source.lock() {
-                return Ok(copies[copies.len() - 1].0.clone());
-            }
-        }
-        Device::cpu()
+    /// Its bytes, as values of a type whose size divides theirs.
+    fn read<T: bytemuck::AnyBitPattern + bytemuck::NoUninit>(&self) -> Result<Vec<T>> {
+        eval(&[self])?;
+        let node = self.node()?;
+        let device = node.home().map_or_else(Device::cpu, Ok)?;
+        device.read(&device.buffer(node, self.role)?, node.ty.bytes() / size_of::<T>())
     }
 
     fn to_f64(&self) -> Result<Vec<f64>> {
-        let (dtype, device) = (self.dtype(), self.home()?);
-        let bytes = device.read::<u8>(&device.buffer(self)?, self.node()?.ty.bytes())?;
+        let dtype = self.dtype();
         let value = |element: &[u8]| {
             let (mut stored, mut word) = ([0u64], [0u64]);
             let stored = &mut cast_slice_mut(&mut stored)[..element.len()];
@@ -203,17 +235,18 @@ impl Tensor {
             dtype.decode(stored, &mut cast_slice_mut(&mut word)[..dtype.words()]);
             dtype.value(word[0])
         };
-        Ok(bytes.chunks(dtype.size()).map(value).collect())
+        Ok(self.read::<u8>()?.chunks(dtype.size()).map(value).collect())
     }
 }
 
 /// The fused steps that would compute these tensors. Nothing runs.
 pub fn plan(tensors: &[&Tensor]) -> Result<Plan> {
-    Plan::new(&Trace::new(&[], tensors)?.graph, Fusion::On)
+    Plan::new(&Trace::of(tensors)?.graph()?, Fusion::On)
 }
 
 /// The tensors' elements, computed node by node in f64 with no compiler involved. No tensor or state changes.
 pub fn reference(tensors: &[&Tensor]) -> Result<Vec<Vec<f64>>> {
-    let Trace { graph, inputs } = Trace::new(&[], tensors)?;
-    tilewright_graph::reference::evaluate(&graph, &mut inputs.iter().map(Tensor::to_f64).collect::<Result<Vec<_>>>()?)
+    let trace = Trace::of(tensors)?;
+    let inputs = trace.inputs().map(|(node, role)| Tensor { node: Ok(node.clone()), role }.to_f64());
+    tilewright_graph::reference::evaluate(&trace.graph()?, &mut inputs.collect::<Result<Vec<_>>>()?)
 }

@@ -9,6 +9,7 @@
 //! # Ok::<(), tilewright_tensor::Error>(())
 //! ```
 
+mod compile;
 mod device;
 mod element;
 mod eval;
@@ -16,18 +17,21 @@ mod files;
 pub mod nn;
 mod operand;
 mod ops;
+mod plans;
 mod print;
 mod program;
 mod tensor;
+mod trace;
 
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
 pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, Result, Tiling, ensure};
 pub use tilewright_kernel::Capabilities;
 
+pub use self::compile::{Compiled, Tensors, compile};
 pub use self::device::{Device, DeviceName};
 pub use self::element::Element;
-pub use self::eval::{plan, reference};
+pub use self::eval::{eval, plan, reference};
 pub use self::files::{load_npy, load_npz, load_safetensors, save_npy, save_npz, save_safetensors};
 pub use self::operand::{Operand, Scalar};
 pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};

@@ -1,7 +1,7 @@
 use tilewright_graph::{Fusion, Replay, Result, Type, ensure};
 
-use crate::eval::Trace;
 use crate::tensor::Source;
+use crate::trace::Trace;
 use crate::{Device, Tensor};
 
 /// A graph compiled once and replayed with new inputs. A run neither compiles nor allocates.
@@ -37,11 +37,11 @@ impl Program {
             ensure!(!is_repeated, "input {index} of the program is listed twice");
         }
         let trace = Trace::new(inputs, outputs)?;
-        let bound = trace.inputs[inputs.len()..].iter().map(|tensor| device.buffer(tensor).map(Some));
-        let buffers: Vec<_> = inputs.iter().map(|_| Ok(None)).chain(bound).collect::<Result<_>>()?;
+        let bound = device.buffers(trace.inputs().skip(inputs.len()))?.into_iter().map(Some);
+        let buffers: Vec<_> = inputs.iter().map(|_| None).chain(bound).collect();
         let types =
             |tensors: &[&Tensor]| tensors.iter().map(|tensor| Ok(tensor.node()?.ty.clone())).collect::<Result<_>>();
-        let replay = device.executable(trace.graph, Fusion::On)?.bind(&buffers)?;
+        let replay = device.executable(&trace, Fusion::On)?.bind(&buffers)?;
         Ok(Program { replay, inputs: types(inputs)?, outputs: types(outputs)? })
     }
 

@@ -3,6 +3,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tilewright_graph::{Buffer, DType, Error, HostBytes, Op, Result, Role, Type, ensure};
 
 use crate::{Device, Element};
@@ -19,28 +20,53 @@ pub struct Tensor {
 
 pub(crate) struct Node {
     pub ty: Type,
+    /// What computes it, or did.
+    pub op: Option<Op>,
     pub source: Mutex<Source>,
 }
 
-#[derive(Clone)]
 pub(crate) enum Source {
-    Pending(Op, Vec<Tensor>),
-    /// Stands for a [`crate::Program`]'s input.
+    /// The operands of its op.
+    Pending(SmallVec<[(Arc<Node>, Role); 3]>),
+    /// Stands for an input of a [`crate::Program`] or of a compiled function.
     Placeholder,
     /// Not yet used on any device.
     Host(Arc<dyn HostBytes>),
     /// One copy for each device that has used it.
-    Placed(Vec<(Device, Buffer)>),
+    Placed(SmallVec<[(Device, Buffer); 1]>),
+}
+
+impl Source {
+    pub fn placed(device: &Device, buffer: Buffer) -> Source {
+        Source::Placed(SmallVec::from_buf([(device.clone(), buffer)]))
+    }
+}
+
+impl Node {
+    pub fn is_pending(&self) -> bool {
+        matches!(*self.source.lock(), Source::Pending(_))
+    }
+
+    /// The device that last received it.
+    pub fn home(&self) -> Option<Device> {
+        let Source::Placed(copies) = &*self.source.lock() else { return None };
+        copies.last().map(|(device, _)| device.clone())
+    }
+
+    /// Gives it its value, and lets go of its operands once it is unlocked.
+    pub fn settle(&self, device: &Device, buffer: Buffer) {
+        let operands = std::mem::replace(&mut *self.source.lock(), Source::placed(device, buffer));
+        drop(operands);
+    }
 }
 
 /// Frees a long chain of operations with a loop, where recursion would overflow the stack.
 impl Drop for Node {
     fn drop(&mut self) {
-        let Source::Pending(_, operands) = self.source.get_mut() else { return };
-        let mut orphans = std::mem::take(operands);
-        while let Some(tensor) = orphans.pop() {
-            if let Some(mut node) = tensor.node.ok().and_then(Arc::into_inner)
-                && let Source::Pending(_, operands) = node.source.get_mut()
+        let Source::Pending(orphans) = self.source.get_mut() else { return };
+        while let Some((node, _)) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(node)
+                && let Source::Pending(operands) = node.source.get_mut()
             {
                 orphans.append(operands);
             }
@@ -94,8 +120,12 @@ impl Tensor {
         self.node.as_ref().map_err(|error| Error::clone(error))
     }
 
+    pub(crate) fn is_pending(&self) -> bool {
+        self.node.as_ref().is_ok_and(|node| node.is_pending())
+    }
+
     pub(crate) fn leaf(ty: Type, source: Source) -> Tensor {
-        Tensor { node: Ok(Arc::new(Node { ty, source: Mutex::new(source) })), role: Role::Data }
+        Tensor { node: Ok(Arc::new(Node { ty, op: None, source: Mutex::new(source) })), role: Role::Data }
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {
@@ -121,9 +151,14 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Tensor {
         Tensor::attempt(|| {
-            let types = operands.iter().map(|operand| Ok(&operand.node()?.ty)).collect::<Result<Vec<_>>>()?;
-            let ty = op.infer(&types)?;
-            Ok(Tensor::leaf(ty, Source::Pending(op, operands.iter().map(|&operand| operand.clone()).collect())))
+            let (mut types, mut nodes) = (SmallVec::<[&Type; 4]>::new(), SmallVec::new());
+            for operand in operands {
+                let node = operand.node()?;
+                types.push(&node.ty);
+                nodes.push((node.clone(), operand.role));
+            }
+            let node = Node { ty: op.infer(&types)?, op: Some(op), source: Mutex::new(Source::Pending(nodes)) };
+            Ok(Tensor { node: Ok(Arc::new(node)), role: Role::Data })
         })
     }
 }

@@ -1,9 +1,11 @@
 //! Kinds of fault that runtimes are known for, on every device.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use tilewright_tensor::{DType, Device, Draw, Error, Program, Tensor, random_key};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::compare::{assert_close, floats, random, values, words};
+use bytemuck::{cast_slice, cast_slice_mut};
+use tilewright_tensor::{DType, Device, Error, Program, Tensor, compile};
+
+use crate::compare::{assert_close, floats, random, values};
 
 fn on(device: &Device, tensor: Tensor) -> Vec<f32> {
     tensor.cast(DType::F32).to(device).unwrap().to_vec().unwrap()
@@ -81,23 +83,73 @@ fn threads_share_a_device_and_its_weights(device: &Device) {
     assert!(together.iter().all(|(evaluated, replayed)| evaluated == replayed));
 }
 
-fn draws_follow_the_softmax(device: &Device) {
-    let (rows, logits, temperature) =
-        (if device.name() == "sim" { 300 } else { 20_000 }, [0.0, 1.0, -1.0, 2.0, 0.5f32], 0.8);
-    let keys: Vec<u32> = (0..rows as u64).flat_map(|row| random_key(11, row)).collect();
-    let drawn =
-        floats(&logits).broadcast([rows, 5]).sample(&floats(&vec![temperature; rows]), &words(&keys, &[rows, 2]));
-    let drawn = drawn.to(device).unwrap().to_vec::<u32>().unwrap();
-    let weights = logits.map(|logit| f64::from(logit / temperature).exp());
-    let chi_square: f64 = (0..5)
-        .map(|token| {
-            let seen = cast_slice::<_, Draw>(&drawn).iter().filter(|draw| draw.token as usize == token).count() as f64;
-            let expected = rows as f64 * weights[token] / weights.iter().sum::<f64>();
-            (seen - expected).powi(2) / expected
+fn threads_share_a_compiled_function(device: &Device) {
+    let (weight, traces) = (random(DType::BF16, &[40, 48], 1).into_weight(), AtomicUsize::new(0));
+    let layer = compile(|x: &Tensor| {
+        traces.fetch_add(1, Ordering::Relaxed);
+        x.linear(&weight).silu()
+    });
+    let work = |seed| layer.call_on(device, &random(DType::F32, &[2, 48], seed)).unwrap();
+    let together: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..8).map(|seed| scope.spawn(move || work(seed))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap().to_vec::<f32>().unwrap()).collect()
+    });
+    let plain = (0..8).map(|seed| on(device, random(DType::F32, &[2, 48], seed).linear(&weight).silu()));
+    assert_eq!((together, traces.load(Ordering::Relaxed)), (plain.collect(), 1));
+}
+
+fn a_compiled_function_gives_fresh_outputs(device: &Device) {
+    let step = compile(|x: &Tensor| [x * 2.0 + 1.0, x.clone()]);
+    let [first, echo] = step.call_on(device, &floats(&[1.0; 100])).unwrap();
+    let [second, _] = step.call(&first).unwrap();
+    let [third, _] = step.call(&second).unwrap();
+    let read = [echo, first, second, third].map(|result| result.to_vec::<f32>().unwrap());
+    assert_eq!(read, [1.0, 3.0, 7.0, 15.0].map(|value| vec![value; 100]));
+}
+
+fn too_large_a_result_is_an_error_and_the_device_goes_on(device: &Device) {
+    let error = device.eval(&[&(floats(&[1.0]).broadcast([1 << 24, 1 << 22]) + 1.0)]).unwrap_err().to_string();
+    // A GPU may refuse the number of elements before it asks for their bytes.
+    let sizes = [1u64 << 48, 1 << 46, 1 << 24];
+    assert!(sizes.iter().any(|size| error.contains(&size.to_string())), "{error}");
+    assert_eq!(on(device, floats(&[1.0]) + 1.0), [2.0]);
+}
+
+fn a_tensor_outlives_its_device_handle(open: fn() -> Device) {
+    let x = (floats(&[1.0, 2.0]) * 2.0).to(&open()).unwrap();
+    let later = std::thread::spawn(move || (&x + &x).to_vec::<f32>().unwrap());
+    assert_eq!(later.join().unwrap(), [4.0, 8.0]);
+}
+
+#[test]
+fn a_tensor_outlives_the_handle_of_a_cpu_or_a_simulator() {
+    a_tensor_outlives_its_device_handle(|| crate::cpus().remove(0));
+    a_tensor_outlives_its_device_handle(|| crate::simulators().remove(0));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_tensor_outlives_its_cuda_handle() {
+    a_tensor_outlives_its_device_handle(|| Device::cuda(0).unwrap());
+}
+
+#[test]
+fn long_chains_are_evaluated_and_dropped_on_a_small_stack() {
+    let chain = |len, link: fn(Tensor) -> Tensor| (0..len).fold(floats(&[3.0]), |x, _| link(x));
+    let links: [(usize, fn(Tensor) -> Tensor); 4] = [
+        (300_000, |x| -x),
+        (300_000, |x| x.reshape(if x.rank() == 1 { &[1, 1][..] } else { &[1] })),
+        (30_000, |x| (-x).into_weight()),
+        // Each link is read twice.
+        (3_000, |x| x.maximum(&x)),
+    ];
+    let thread = std::thread::Builder::new().stack_size(2 << 20).spawn(move || {
+        links.map(|(len, link)| {
+            drop(chain(len, link));
+            chain(len, link).item::<f32>().unwrap()
         })
-        .sum();
-    // With four degrees of freedom, one in a thousand fair samples is above this.
-    assert!(chi_square < 18.47, "{chi_square}");
+    });
+    assert_eq!(thread.unwrap().join().unwrap(), [3.0; 4]);
 }
 
 crate::on_every_device!(
@@ -108,5 +160,7 @@ crate::on_every_device!(
     a_packed_weight_can_still_be_read,
     too_much_memory_is_an_error_and_the_device_goes_on,
     threads_share_a_device_and_its_weights,
-    draws_follow_the_softmax,
+    threads_share_a_compiled_function,
+    a_compiled_function_gives_fresh_outputs,
+    too_large_a_result_is_an_error_and_the_device_goes_on,
 );

@@ -7,6 +7,7 @@ mod catalogue;
 mod compare;
 mod emitters;
 mod engines;
+mod evaluation;
 mod faults;
 mod files;
 mod fusion;
