@@ -213,7 +213,7 @@ fn bad_settings_are_errors_that_name_the_cause() {
     };
     assert!(refusal(7, &settings()).contains("token 7 is outside"));
     assert!(refusal(8, &[default(), reversed()]).contains("order the sampler's stages alike"));
-    assert_eq!(default().sample(&logits.broadcast([0, 4])).to_vec::<u32>().unwrap(), []);
+    assert_eq!(default().sample(&logits.broadcast([0, 4])).to_vec::<u32>().unwrap().len(), 0);
 }
 
 #[test]

@@ -2,12 +2,12 @@
 
 use std::mem::offset_of;
 
-use tilewright_graph::DType::{F32, I32, U32};
-use tilewright_graph::{Op, ReduceOp, RowFunction};
+use tilewright_graph::DType::{F32, U32};
+use tilewright_graph::Op;
 
 use super::{EDIT_WORDS, Edit, HEADER_WORDS, Header, SamplerLayout, Stage, WHOLE};
-use crate::Tensor;
 use crate::ops::random::uniform_rows;
+use crate::{Keep, Tensor};
 
 /// Logits on their way through the stages. What is cheap is built anew for each use, so that it fuses into every step
 /// that reads it and is never stored.
@@ -17,7 +17,7 @@ pub(super) struct Scores {
     layout: SamplerLayout,
     /// The logits with the penalties so far.
     edited: Tensor,
-    /// Each `[rows, 1]`: an f32 logit, or its u32 rank.
+    /// Each `[rows, 1]`: an f32 logit, or its u32 sort key.
     cuts: Vec<Tensor>,
 }
 
@@ -30,16 +30,15 @@ impl Scores {
                 Stage::Penalties => (scores.edited, scores.cuts) = (scores.penalised(), Vec::new()),
                 Stage::Temperature => {}
                 Stage::TopK => {
-                    let ones = Tensor::full(U32, scores.edited.shape(), 1.0);
+                    let ones = Tensor::ones(U32, scores.edited.shape());
                     scores.cut_at(&ones, offset_of!(Header, top_k));
                 }
                 Stage::TopP => {
-                    let sharpened = scores.kept() * scores.float(offset_of!(Header, sharpness));
-                    let shares = Tensor::apply(Op::Rows(RowFunction::Softmax), &[&sharpened]);
+                    let shares = (scores.kept() * scores.float(offset_of!(Header, sharpness))).softmax(-1);
                     scores.cut_at(&(shares * WHOLE + 0.5).cast(U32), offset_of!(Header, mass));
                 }
                 Stage::MinP => {
-                    let highest = Tensor::apply(Op::Reduce(ReduceOp::Max), &[&scores.edited.cast(F32)]);
+                    let highest = scores.edited.cast(F32).max(Keep(-1));
                     scores.cuts.push(highest - scores.float(offset_of!(Header, margin)));
                 }
             }
@@ -50,8 +49,8 @@ impl Scores {
     /// Cuts where the weights of the highest logits reach the header's word at this byte.
     #[track_caller]
     fn cut_at(&mut self, weights: &Tensor, target: usize) {
-        let ranks = rank(&self.edited.cast(F32));
-        self.cuts.push(Tensor::apply(Op::Threshold, &[&ranks, weights, &self.words(target, 1)]));
+        let keys = self.edited.sort_keys();
+        self.cuts.push(Tensor::apply(Op::Threshold, &[&keys, weights, &self.words(target, 1)]));
     }
 
     /// `[rows, count]` of the header, from this byte.
@@ -62,7 +61,7 @@ impl Scores {
 
     #[track_caller]
     fn float(&self, byte: usize) -> Tensor {
-        Tensor::apply(Op::Bitcast(F32), &[&self.words(byte, 1)])
+        self.words(byte, 1).bitcast(F32)
     }
 
     /// The edited logits, or minus infinity below a cut. A cut that is NaN drops nothing.
@@ -70,26 +69,25 @@ impl Scores {
     fn kept(&self) -> Tensor {
         let mut kept = self.edited.cast(F32);
         for cut in &self.cuts {
-            let cut = if cut.dtype() == U32 { unrank(cut) } else { cut.clone() };
-            kept = kept.lt(&cut).select(&Tensor::full(F32, [], f64::NEG_INFINITY), &kept);
+            let cut = if cut.dtype() == U32 { from_keys(cut) } else { cut.clone() };
+            kept = kept.lt(&cut).select(f32::NEG_INFINITY, &kept);
         }
         kept
     }
 
     #[track_caller]
     fn penalised(&self) -> Tensor {
-        let (SamplerLayout { rows, edits, .. }, kept) = (self.layout, self.kept());
+        let (edits, kept) = (self.layout.edits, self.kept());
         let field = |byte: usize| {
             let start = HEADER_WORDS + byte / 4;
             Tensor::apply(Op::Slice { axis: 1, start, len: edits, step: EDIT_WORDS }, &[&self.settings])
         };
-        let float = |byte| Tensor::apply(Op::Bitcast(F32), &[&field(byte)]);
+        let float = |byte| field(byte).bitcast(F32);
         let (tokens, repetition) = (field(offset_of!(Edit, token)), float(offset_of!(Edit, repetition)));
         let biased = Tensor::apply(Op::Gather(1), &[&kept, &tokens]) + float(offset_of!(Edit, bias));
-        let repeated =
-            biased.lt(&Tensor::full(F32, [], 0.0)).select(&(&biased * &repetition), &(&biased / &repetition));
+        let repeated = biased.lt(0).select(&biased * &repetition, &biased / &repetition);
         let updates = repeated - float(offset_of!(Edit, penalty));
-        let lines = |x: &Tensor| x.reshape([rows, x.shape().last().copied().unwrap_or(0), 1]);
+        let lines = |x: &Tensor| x.unsqueeze(-1);
         Tensor::apply(Op::Scatter(None), &[&lines(&kept), &lines(&tokens), &lines(&updates)]).reshape(kept.shape())
     }
 
@@ -106,7 +104,7 @@ impl Scores {
 
     #[track_caller]
     pub fn tokens(&self) -> Tensor {
-        Tensor::apply(Op::ArgReduce(ReduceOp::Max), &[&self.noisy()]).reshape([self.layout.rows])
+        self.noisy().argmax(-1)
     }
 
     #[track_caller]
@@ -117,25 +115,15 @@ impl Scores {
     #[track_caller]
     pub fn tempered(&self) -> Tensor {
         let (temperatures, kept) = (self.float(offset_of!(Header, temperature)), self.kept());
-        temperatures.cast(crate::DType::Bool).select(&(&kept / &temperatures), &kept)
+        temperatures.gt(0).select(&kept / &temperatures, &kept)
     }
 }
 
-/// u32 values in the order of these f32 ones.
+/// The f32 values that have these [`Tensor::sort_keys`].
 #[track_caller]
-fn rank(x: &Tensor) -> Tensor {
-    Tensor::apply(Op::Bitcast(U32), &[&mirrored(&Tensor::apply(Op::Bitcast(I32), &[x]))]) ^ (1i64 << 31)
-}
-
-#[track_caller]
-fn unrank(rank: &Tensor) -> Tensor {
-    Tensor::apply(Op::Bitcast(F32), &[&mirrored(&Tensor::apply(Op::Bitcast(I32), &[&(rank ^ (1i64 << 31))]))])
-}
-
-/// Reverses the order of the negative values.
-#[track_caller]
-fn mirrored(bits: &Tensor) -> Tensor {
-    bits ^ ((bits >> 31) & i64::from(i32::MAX))
+fn from_keys(keys: &Tensor) -> Tensor {
+    const SIGN: u32 = 1 << 31;
+    keys.lt(SIGN).select(!keys, keys ^ SIGN).bitcast(F32)
 }
 
 /// The highest of logits plus Gumbel noise is distributed as their softmax.
