@@ -10,7 +10,7 @@ use tilewright_kernel::{Usage, Val};
 use super::loader::{Loader, Row, Strides, reductions};
 use super::map::store_width;
 use super::number::{Elements, Number};
-use super::teams::{Demand, Seat, Teams};
+use super::teams::{ACCESS_COST, Demand, Seat, Teams};
 use super::{Frame, Recipe, Site, Sizes};
 
 /// The numbers of rounds that are unrolled. They are few, so that many widths share a kernel.
@@ -43,8 +43,8 @@ struct Layout<'a> {
 pub fn build(site: &Site, expr: &Expr, target: Option<&View>) -> Result<Vec<Recipe>> {
     let vector = store_width(expr, target);
     let words = reductions(expr).map(|(id, ..)| expr.terms[id].dtype.words()).sum();
-    let (depth, alone) = (if vector >= 4 { 4 } else { 8 }, if target.is_some() { 1 << 14 } else { 1 << 15 });
-    let teams = Teams::new(site, expr, Demand { piece: vector, share: depth, alone, words });
+    let (depth, extra_cost) = (if vector >= 4 { 4 } else { 8 }, target.map_or(0, |_| ACCESS_COST));
+    let teams = Teams::new(site, expr, Demand { piece: vector, share: depth, extra_cost, words });
     let layout = Layout { expr, target, teams, vector, depth, reductions: staged(expr, teams.parts > 1), words };
     if teams.parts == 1 {
         return Ok(vec![site.kernel("reduce", teams.threads(), Sizes::Variable, |f| layout.launch(f, 0, true))?]);

@@ -4,7 +4,7 @@
 //! columns, teams interleave, so that neighbouring threads still read neighbouring elements. Rows that are too few to
 //! fill the device are cut into *parts*, a block each, whose results one team can join with one load a member.
 
-use tilewright_graph::{Expr, ReduceOp};
+use tilewright_graph::{BinaryOp, Expr, ReduceOp, TermOp, UnaryOp};
 use tilewright_kernel::Val;
 
 use super::index::{Divisor, transposed_axis};
@@ -14,6 +14,10 @@ use super::{Frame, Site};
 const MIN_THREADS: usize = 128;
 /// The words of shared memory that teams' first exchanges may fill; later ones are a sixteenth of them.
 const SHARED_WORDS: usize = 3584;
+/// The [`cost`] up to which one block is faster than one more launch: about 2.5 µs of a multiprocessor.
+const MAX_ALONE: usize = 1 << 19;
+/// What moving an element costs, at the rate at which one multiprocessor reaches memory.
+pub const ACCESS_COST: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Teams {
@@ -30,8 +34,8 @@ pub struct Demand {
     /// The columns that a thread takes at once, and how many such pieces it should have on a busy device.
     pub piece: u32,
     pub share: usize,
-    /// The elements up to which one block is faster than more launches.
-    pub alone: usize,
+    /// The [`cost`] of each element, beyond its expression's.
+    pub extra_cost: usize,
     /// The words that a thread exchanges with its team, in all.
     pub words: usize,
 }
@@ -44,6 +48,19 @@ pub struct Seat<'k> {
     pub member: Val<'k>,
     pub part: Val<'k>,
     pub parts: Val<'k>,
+}
+
+/// Roughly the instructions that each element takes.
+fn cost(expr: &Expr) -> usize {
+    let each = expr.terms.iter().zip(expr.uniform_terms()).map(|(term, uniform)| match term.op {
+        TermOp::RowReduce(..) => 1,
+        _ if uniform => 0,
+        TermOp::Load { .. } | TermOp::Gather { .. } => ACCESS_COST,
+        TermOp::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Floor | UnaryOp::Round, _) => 1,
+        TermOp::Unary(..) | TermOp::Binary(BinaryOp::Div, ..) => 20,
+        _ => 1,
+    });
+    each.sum()
 }
 
 impl Teams {
@@ -59,7 +76,7 @@ impl Teams {
 
         let mut most = site.capabilities.max_threads as usize;
         most = most.min(1 << (SHARED_WORDS * (subgroup / side).max(1) / demand.words.max(1)).ilog2());
-        let is_cut = 2 * groups <= processors && expr.width() * side > demand.alone;
+        let is_cut = 2 * groups <= processors && expr.width() * side * (cost(expr) + demand.extra_cost) > MAX_ALONE;
         if is_cut && !interleaved {
             most = most.min(if pieces < 1 << 20 { 256 } else { 512 });
         } else if interleaved && groups >= 4 * processors {

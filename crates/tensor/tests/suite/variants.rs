@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use DType::{BF16, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64};
-use tilewright_tensor::{Capabilities, DType, Device, Pairing, Rope, RopeOptions, Sampler, SamplerRow, Sampling, Tensor, plan};
+use tilewright_tensor::{
+    Capabilities, DType, Device, Pairing, Rope, RopeOptions, Sampler, SamplerRow, Sampling, Tensor, plan,
+};
 
 use crate::compare::{Group, check, close, random};
 
