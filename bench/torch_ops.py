@@ -279,6 +279,9 @@ def main() -> None:
                 rows.append(measure(ours, arguments.device, clock))
             except RuntimeError as error:
                 print(f"PyTorch failed on {ours['name']}: {error}", file=sys.stderr)
+            # The memory of finished graphs is given back only on request.
+            if clock.is_gpu and torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 4:
+                torch.cuda.empty_cache()
     json.dump(rows, sys.stdout)
 
 

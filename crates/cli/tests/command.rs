@@ -134,6 +134,76 @@ fn bench_needs_only_a_config() {
     }
 }
 
+fn bench_ops(arguments: &[&str]) -> Command {
+    command("bench", Path::new("ops"), &[&["--iterations=3", "--warmup=0", "--budget-ms=0"], arguments].concat())
+}
+
+/// A small case of every op.
+const SMALL_CASES: &str = "matmul:f32:tt:3x17x33x65 matmul:bf16:nt:40x24x64 linear:f16:3x40x33 mixed:4x2x5x7x30 \
+    attention:f32:2x4x2x5x19x32:causal softmax:f32:5x301:t logsoftmax:bf16:5x301:axis=0 sum:1000:uniform \
+    mean:f16:3x40x50:axis=1:uniform max:30x40 argmax:bf16:30x40:axis=0 cumsum:3x500 sort:3x100 topk:3x400:k=7 \
+    rmsnorm:3x100 layernorm:f16:3x100 rope:1x2x9x16 silu:100 gelu:100 exp:100 tanh:100 transpose:30x20 add:30x20:t \
+    mul:bf16:30x20:with=30x1 swiglu:30x20:with=20 embedding:5x100x30 gather:5x100x30 sample:2x999:uniform \
+    sample:2x999:temperature=0.8:top-k=50:top-p=0.9:min-p=0.1";
+
+fn small_cases() -> impl Iterator<Item = String> {
+    SMALL_CASES.split(' ').map(|case| format!("--case={case}"))
+}
+
+#[test]
+fn bench_ops_times_any_case_and_goes_on_after_one_that_fails() {
+    assert_eq!(json(bench_ops(&["--list", "--json"])).as_array().unwrap().len(), 29);
+    let mut all = bench_ops(&["--json", "--case=matmul:8x8x8:engine=wgmma"]);
+    all.args(small_cases());
+    let (code, out, errors) = run(all);
+    assert!(code == 1 && errors.contains("no Wgmma engine") && errors.contains("1 of 30 cases failed"), "{errors}");
+    let rows: Vec<Value> = serde_json::from_str(&out).unwrap();
+    assert!(rows.iter().map(|row| &row["name"]).eq(SMALL_CASES.split(' ')));
+    for field in ["min_us", "median_us", "p99_us", "device_us"] {
+        assert!(rows.iter().all(|row| row[field].is_f64() && row["device"] == "cpu"), "{field}");
+    }
+    assert_eq!(rows[0]["engines"], json!(["simd"]));
+    for (case, want) in [
+        ("frob:8", "no op `frob`"),
+        ("sum", "expected OP:TYPE:SIZES"),
+        ("sum:0x4", "not a list of sizes"),
+        ("sum:8:causal", "no option `causal`"),
+        ("attention:8x8", "takes the sizes"),
+    ] {
+        let (code, _, errors) = run(bench_ops(&["--case", case]));
+        assert!(code == 2 && errors.contains(want), "{errors}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python with PyTorch"]
+fn bench_ops_agrees_with_pytorch() {
+    let mut command = Command::new("python3");
+    command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/run.py"), BINARY, "--ops=cpu", "--budget-ms=1"]);
+    assert!(command.args(small_cases()).status().unwrap().success());
+}
+
+#[test]
+fn filters_and_biases_steer_generate_but_not_its_logprobs() {
+    let model = scripted(&["o", "k", "</s>"].map(id));
+    let report = |options: &[&str]| {
+        json(command(
+            "generate",
+            model.path(),
+            &[&["--prompt=a:", "--raw", "--json", "--max-tokens=3"], options].concat(),
+        ))
+    };
+    let greedy = report(&[]);
+    for filter in ["--top-k=1", "--top-p=0", "--min-p=1"] {
+        assert_eq!(report(&["--temperature=1000", filter]), greedy);
+    }
+    let biased = report(&["--logit-bias=120=1e4", "--logit-bias=121=9e3", "--frequency-penalty=600"]);
+    assert!(biased["text"] == "xxy" && biased["logprobs"][0].as_f64().unwrap() < -5.0, "{biased}");
+    for wrong in ["--top-p=2", "--min-p=-1", "--repetition-penalty=0", "--presence-penalty=nan", "--logit-bias=1"] {
+        assert_eq!(run(command("generate", model.path(), &["--prompt=a", wrong])).0, 2, "{wrong}");
+    }
+}
+
 #[test]
 fn devices_says_what_is_usable_and_why_not() {
     let mut command = Command::new(BINARY);

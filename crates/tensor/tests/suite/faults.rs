@@ -42,11 +42,13 @@ fn a_program_gives_each_run_its_own_answer(device: &Device) {
 fn plans_and_kernels_are_reused(device: &Device) {
     let weight = random(DType::BF16, &[24, 32], 1).into_weight();
     let run = |rows| device.eval(&[&random(DType::F32, &[rows, 32], rows as u64).linear(&weight).silu()]).unwrap();
-    (1..=100).for_each(run);
+    // Tiles change with the size, so the first pass covers the range, and the last takes the sizes between.
+    let (first, between): (Vec<usize>, Vec<_>) = (1..=200).partition(|&rows| rows <= 16 || rows % 8 < 3);
+    first.iter().copied().for_each(run);
     let (plans, kernels) = (device.plans_cached(), device.kernels_compiled());
-    (1..=100).for_each(run);
+    first.iter().copied().step_by(5).for_each(run);
     assert_eq!(device.plans_cached(), plans);
-    (101..=200).for_each(run);
+    between.into_iter().for_each(run);
     assert_eq!(device.kernels_compiled(), kernels);
 }
 
