@@ -78,8 +78,8 @@ impl<'a> Shape<'a> {
     fn of(site: &Site, Part { expr, target }: &'a Part) -> Self {
         let vector = store_width(expr, Some(target));
         let axis = transposed_axis(expr).filter(|&axis| expr.dims[axis] >= 16 && expr.width() >= 16);
-        let fills_device = expr.rows() * expr.width() / vector as usize >= 2048 * site.capabilities.processors as usize;
-        Shape { expr, vector, rounds: if fills_device { (4 / vector).max(1) } else { 1 }, axis }
+        let per_processor = expr.rows() * expr.width() / (vector * site.capabilities.processors) as usize;
+        Shape { expr, vector, rounds: if vector < 4 && per_processor >= 1024 { 4 } else { 1 }, axis }
     }
 
     fn pieces(&self) -> usize {

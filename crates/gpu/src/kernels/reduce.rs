@@ -44,7 +44,8 @@ pub fn build(site: &Site, expr: &Expr, target: Option<&View>) -> Result<Vec<Reci
     let vector = store_width(expr, target);
     let words = reductions(expr).map(|(id, ..)| expr.terms[id].dtype.words()).sum();
     let (depth, extra_cost) = (if vector >= 4 { 4 } else { 8 }, target.map_or(0, |_| ACCESS_COST));
-    let teams = Teams::new(site, expr, Demand { piece: vector, share: depth, extra_cost, words });
+    let side = target.map_or(32, |_| if vector < 4 && expr.width() <= 256 { 4 } else { 8 });
+    let teams = Teams::new(site, expr, Demand { piece: vector, share: depth, side, extra_cost, words });
     let layout = Layout { expr, target, teams, vector, depth, reductions: staged(expr, teams.parts > 1), words };
     if teams.parts == 1 {
         return Ok(vec![site.kernel("reduce", teams.threads(), Sizes::Variable, |f| layout.launch(f, 0, true))?]);

@@ -27,7 +27,8 @@ pub fn build(site: &Site, scan: &Scan) -> Result<Vec<Recipe>> {
     let order: &[usize] = if scan.expr.dims.len() == 3 { &[0, 2, 1] } else { &[0, 1] };
     let (expr, target) = (permuted(&scan.expr, order), permuted_view(&View::dense(&scan.expr.dims), order));
     let vector = if target.column_stride() == 1 { store_width(&expr, Some(&target)) } else { 1 };
-    let teams = Teams::new(site, &expr, Demand { piece: RUN, share: 2, extra_cost: 3 * ACCESS_COST, words: 4 });
+    let side = if target.column_stride() == 1 { 8 } else { 32 };
+    let teams = Teams::new(site, &expr, Demand { piece: RUN, share: 2, side, extra_cost: 3 * ACCESS_COST, words: 4 });
     let layout = Layout { op: scan.op, expr, target, teams, vector };
     let launch = |name, stores| site.kernel(name, teams.threads(), Sizes::Variable, |f| layout.launch(f, stores));
     (teams.parts > 1).then(|| launch("scan_totals", false)).into_iter().chain([launch("scan", true)]).collect()

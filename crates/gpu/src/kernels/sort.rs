@@ -16,6 +16,8 @@ const EACH: u32 = 4;
 /// The tile of rows that need several. A network's cost per entry grows with its size.
 const TILE: usize = 1024;
 const MIN_THREADS: u32 = 128;
+/// In a merge, this many threads first look for one place together, so that they read the same keys.
+const NEIGHBOURS: u32 = 32;
 
 /// A key and its index.
 type Entry<'k> = [Val<'k>; 2];
@@ -134,7 +136,7 @@ impl Pass {
         tiles.div_ceil(teams as usize)
     }
 
-    fn merge(&self, f: &Frame) -> usize {
+    fn merge<'k>(&self, f: &Frame<'k>) -> usize {
         let (k, per_run) = (f.k, self.kept.min(self.len).div_ceil(EACH as usize));
         let threads = self.rows * self.runs() * per_run;
         let [all, len, half, from] =
@@ -145,14 +147,18 @@ impl Pass {
         let (left, rest) = (row * len + run * half * 2, len - run * half * 2);
         let (left_len, right) = (rest.min(half), left + half);
         let right_len = (rest - left_len).min(half);
-        let before = (place * EACH).min(left_len + right_len);
+        let [rough, before] = [place & !(NEIGHBOURS - 1), place].map(|place| (place * EACH).min(left_len + right_len));
         k.wait();
-        // How many of the entries before this thread's come from the left run.
-        let range = [before - before.min(right_len), before.min(left_len)];
-        let taken = bisect(f, range, self.span / 2, |at, live| {
-            let key = |at| self.read(f, from, at, live)[0];
-            !key(right + (before - at - 1)).lt(key(left + at))
-        });
+        // How many of the first `count` entries come from the left run.
+        let from_left = |count: Val<'k>, [least, most]: [Val<'k>; 2], longest| {
+            let range = [least.max(count - count.min(right_len)), most.min(left_len)];
+            bisect(f, range, longest, |at, live| {
+                let key = |at| self.read(f, from, at, live)[0];
+                !key(right + (count - at - 1)).lt(key(left + at))
+            })
+        };
+        let least = from_left(rough, [k.uint(0), rough], self.span / 2);
+        let taken = from_left(before, [least, least + (before - rough)], (NEIGHBOURS * EACH) as usize - 1);
         let next =
             |start, len, first, i: u32| self.read(f, from, left + start + first + i, (k.uint(i) + first).lt(len));
         let lowest = (0..EACH).map(|i| {

@@ -25,7 +25,8 @@ pub struct Teams {
     /// Threads in a team, and teams in a block.
     pub size: u32,
     pub count: u32,
-    pub interleaved: bool,
+    /// The teams that interleave.
+    pub side: u32,
     pub parts: usize,
 }
 
@@ -34,6 +35,8 @@ pub struct Demand {
     /// The columns that a thread takes at once, and how many such pieces it should have on a busy device.
     pub piece: u32,
     pub share: usize,
+    /// The most teams that may interleave. Stores along rows want few.
+    pub side: usize,
     /// The [`cost`] of each element, beyond its expression's.
     pub extra_cost: usize,
     /// The words that a thread exchanges with its team, in all.
@@ -68,25 +71,30 @@ impl Teams {
         let (processors, subgroup) = (site.capabilities.processors as usize, site.capabilities.subgroup as usize);
         let (rows, pieces) = (expr.rows(), expr.width().div_ceil(demand.piece as usize));
         let interleaved =
-            transposed_axis(expr).is_some_and(|axis| expr.outer_dims()[axis + 1..].iter().all(|&n| n == 1));
+            transposed_axis(expr).is_some_and(|axis| expr.outer_dims()[axis + 1..].iter().all(|&size| size == 1));
         // Rows side by side: a cache line of them, or a sector where that makes too few blocks.
-        let side = if interleaved { (rows / processors).clamp(8, 32).min(2 * rows - 1) } else { 1 };
+        let side = if interleaved { (rows / processors).max(8).min(demand.side).min(2 * rows - 1) } else { 1 };
         let side = 1 << side.ilog2();
         let groups = rows.div_ceil(side);
 
-        let mut most = site.capabilities.max_threads as usize;
-        most = most.min(1 << (SHARED_WORDS * (subgroup / side).max(1) / demand.words.max(1)).ilog2());
+        let room = SHARED_WORDS * (subgroup / side).max(1) / demand.words.max(1);
+        let mut most = (site.capabilities.max_threads as usize).min(1 << room.ilog2());
         let is_cut = 2 * groups <= processors && expr.width() * side * (cost(expr) + demand.extra_cost) > MAX_ALONE;
         if is_cut && !interleaved {
             most = most.min(if pieces < 1 << 20 { 256 } else { 512 });
-        } else if interleaved && groups >= 4 * processors {
-            most = most.min(256);
         }
         // A busy device gets small teams, which need fewer exchanges and keep more loads in flight.
         let share = 1 << (rows * pieces / (512 * processors)).clamp(1, demand.share).ilog2();
-        let size = if most < MIN_THREADS { 1 } else { pieces.div_ceil(share).next_power_of_two().min(most / side) };
+        let mut size = if most < MIN_THREADS { 1 } else { pieces.div_ceil(share).next_power_of_two().min(most / side) };
+        if interleaved {
+            size = size.min(1 << (2048 * processors / rows).max(32 / side).ilog2());
+        }
         let parts = if is_cut { pieces.div_ceil(size * share).min(size).min(4 * processors / groups) } else { 1 };
-        Teams { rows, size: size as u32, count: (MIN_THREADS / size).max(side) as u32, interleaved, parts }
+        // Starting a block takes the whole device about a nanosecond, so many short rows come in larger blocks.
+        let threads =
+            (2048 * size / expr.width()).min(rows * size / (4 * processors)).min(most).clamp(MIN_THREADS, 512);
+        let count = ((1 << threads.ilog2()) / size).max(side);
+        Teams { rows, size: size as u32, count: count as u32, side: side as u32, parts }
     }
 
     pub fn threads(&self) -> u32 {
@@ -99,11 +107,8 @@ impl Teams {
 
     pub fn seat<'k>(&self, f: &Frame<'k>) -> Seat<'k> {
         let (thread, rows, parts) = (f.k.thread(), f.variable_size(self.rows), Divisor::new(f, self.parts));
-        let (team, member) = if self.interleaved {
-            (thread % self.count, thread / self.count)
-        } else {
-            (thread / self.size, thread % self.size)
-        };
+        let team = thread / (self.size * self.side) * self.side + thread % self.side;
+        let member = thread / self.side % self.size;
         let (group, part) = parts.split(f.k.block());
         let row = if self.count == 1 { group } else { group * self.count + team };
         Seat { row: row.min(rows - 1), live: row.lt(rows), member, part, parts: parts.size }
@@ -111,7 +116,7 @@ impl Teams {
 
     /// The fold of a value over the team's earlier members, and over all. The whole block must get here.
     pub fn scan<'k>(&self, op: ReduceOp, value: Number<'k>) -> [Number<'k>; 2] {
-        value.scan(op, self.size, if self.interleaved { self.count } else { 1 })
+        value.scan(op, self.size, self.side)
     }
 
     pub fn reduce<'k>(&self, op: ReduceOp, value: Number<'k>) -> Number<'k> {

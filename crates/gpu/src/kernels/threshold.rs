@@ -15,11 +15,12 @@ use super::{Frame, Recipe, Site, Sizes};
 /// The threads of a block, and the values of a digit.
 const THREADS: u32 = 256;
 const DIGITS: u32 = 4;
-/// The most keys that a thread holds of a short row, and those that it takes at once from a long one.
+/// The most keys that a thread holds, and those that it adds to a histogram at once.
 const MAX_HELD: usize = 16;
 const EACH: u32 = 4;
 /// The histograms that a thread reads at once.
 const DEPTH: u32 = 8;
+/// Every block reads every histogram, so more blocks than this are slower.
 const MAX_PARTS: usize = 64;
 
 pub fn build(site: &Site, search: &Threshold) -> Result<Vec<Recipe>> {
@@ -28,8 +29,9 @@ pub fn build(site: &Site, search: &Threshold) -> Result<Vec<Recipe>> {
         return Ok(vec![site.kernel("threshold", THREADS, Sizes::Variable, |f| short_rows(f, search))?]);
     }
     let most = (2 * site.capabilities.processors as usize).div_ceil(rows).min(MAX_PARTS);
-    let tiles = width.div_ceil((THREADS * EACH) as usize);
-    let radix = Radix { search, parts: tiles.div_ceil(tiles.div_ceil(most)) };
+    let held = width.div_ceil(most * THREADS as usize).next_multiple_of(EACH as usize).min(MAX_HELD);
+    let tiles = width.div_ceil(THREADS as usize * held);
+    let radix = Radix { search, parts: tiles.div_ceil(tiles.div_ceil(most)), held: held as u32 };
     let launch = |digit| {
         let name = if digit == DIGITS { "threshold_join" } else { "threshold_digit" };
         site.kernel(name, THREADS, Sizes::Variable, |f| radix.launch(f, digit))
@@ -75,6 +77,8 @@ fn short_rows(f: &Frame, search: &Threshold) -> usize {
 struct Radix<'a> {
     search: &'a Threshold,
     parts: usize,
+    /// The keys that a thread fetches at once.
+    held: u32,
 }
 
 impl Radix<'_> {
@@ -94,11 +98,11 @@ impl Radix<'_> {
         let (loaders, vector) =
             ([&search.keys, &search.weights].map(|e| Loader::new(f, e)), vector_width(&search.keys, 4));
         let tile = |start: Val<'k>| {
-            let columns: Vec<_> = (0..EACH / vector).map(|i| start + (thread + i * THREADS) * vector).collect();
+            let columns: Vec<_> = (0..self.held / vector).map(|i| start + (thread + i * THREADS) * vector).collect();
             fetch(&loaders, row, &columns, vector)
         };
         k.wait();
-        let first_tile = tile(part * (THREADS * EACH));
+        let first_tile = tile(part * (THREADS * self.held));
         let [found, wanted] = match digit {
             0 => [k.uint(0), Loader::new(f, &search.targets).row(row).at(k.uint(0), 1)[0]],
             _ => self.choose(f, records, old),
@@ -110,26 +114,32 @@ impl Radix<'_> {
         let shift = f.variable_size(8 * (DIGITS - 1 - digit) as usize);
         let weigh = |held: Vec<[Val<'k>; 2]>| {
             let slots = held.iter().map(|&[key, weight]| {
-                let counts = (key >> shift >> 8).equals(found) & !weight.equals(0);
-                (((key >> shift) % THREADS) * copies + thread % copies, weight, counts)
+                let weight = (key >> shift >> 8).equals(found).select(weight, 0);
+                [((key >> shift) % THREADS) * copies + thread % copies, weight]
             });
+            // A group's loads come before its stores, so a key also adds the weights of the earlier ones in its bin.
             let slots: Vec<_> = slots.collect();
+            let merged = |group: &[[Val<'k>; 2]], i: usize| {
+                let [slot, weight] = group[i];
+                let sum = group[..i].iter().fold(weight, |sum, &[at, more]| sum + at.equals(slot).select(more, 0));
+                (slot, sum, Some(!weight.equals(0)))
+            };
+            let groups = slots.chunks(EACH as usize).map(|group| (0..group.len()).map(|i| merged(group, i)).collect());
+            let groups: Vec<Vec<_>> = groups.collect();
             k.repeat(0, THREADS / copies, 1, |turn| {
                 k.barrier();
                 k.when(turn.equals(thread / copies), || {
-                    // All loads come before any store, so a key adds the weights of the earlier ones in its bin.
-                    let old: Vec<_> =
-                        slots.iter().map(|&(slot, _, counts)| bins.load(slot, 1, Some(counts))[0]).collect();
-                    for (i, &(slot, _, counts)) in slots.iter().enumerate() {
-                        let same = slots[..=i].iter().map(|&(at, weight, on)| (on & at.equals(slot)).select(weight, 0));
-                        bins.store(slot, &[same.fold(old[i], |sum, weight| sum + weight)], Some(counts));
+                    for group in &groups {
+                        let sums: Vec<_> =
+                            group.iter().map(|&(slot, sum, on)| bins.load(slot, 1, on)[0] + sum).collect();
+                        group.iter().zip(sums).for_each(|(&(slot, _, on), sum)| bins.store(slot, &[sum], on));
                     }
                 });
             });
         };
         weigh(first_tile);
-        let step = parts * (THREADS * EACH);
-        k.repeat(part * (THREADS * EACH) + step, loaders[0].width(), step, |start| weigh(tile(start)));
+        let step = parts * (THREADS * self.held);
+        k.repeat(part * (THREADS * self.held) + step, loaders[0].width(), step, |start| weigh(tile(start)));
         k.barrier();
         // Each thread starts at another copy, to spread over the banks. The highest digit is stored first.
         let own = (k.uint(THREADS - 1) - thread) * copies;
