@@ -3,7 +3,7 @@
 //! ```
 //! use tilewright_tensor::Tensor;
 //!
-//! let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+//! let x = Tensor::from([[1f32, 2.0], [3.0, 4.0]]);
 //! let y = (x.matmul(&x) + 1.0).sum(-1);
 //! assert_eq!(y.to_vec::<f32>()?, [19.0, 39.0]);
 //! # Ok::<(), tilewright_tensor::Error>(())

@@ -7,7 +7,7 @@ use crate::{BinaryOp, Expr, Map, Matmul, TermId, TermOp, Tiling, UnaryOp, View, 
 impl Fuser<'_> {
     /// Inlines each map that one step reads, or that is free to repeat. Going backwards, a value that is used
     /// twice finds both uses already in one step.
-    pub(super) fn inline_maps(&mut self, accepts: impl Fn(&Work) -> bool) {
+    pub(super) fn inline_maps(&mut self, accepts: impl Fn(&Map, &Work) -> bool) {
         for at in (0..self.steps.len()).rev() {
             let Some(draft) = &self.steps[at] else { continue };
             let (Work::Map(map), value) = (&draft.work, draft.outputs[0]) else { continue };
@@ -17,7 +17,8 @@ impl Fuser<'_> {
             }
             let map = map.clone();
             for reader in self.readers[value].clone() {
-                if let Some(work) = self.work(reader).filter(|work| accepts(work)).and_then(|w| absorb(w, value, &map))
+                if let Some(work) =
+                    self.work(reader).filter(|work| accepts(&map, work)).and_then(|w| absorb(w, value, &map))
                 {
                     let mut draft = self.take(reader);
                     draft.work = work;
@@ -63,6 +64,13 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
     let mut still_read = false;
     work.for_each_input(|input| still_read |= *input == value);
     (!still_read).then_some(work)
+}
+
+/// Whether `reader` would compute rows of an elementwise `map` more than once.
+pub(super) fn is_repeated(map: &Map, reader: &Map) -> bool {
+    let (source, target) = (&map.expr, &reader.expr);
+    let is_elementwise = source.terms.len() > 1 && source.width() > 1 && !source.is_row_wise();
+    is_elementwise && target.rows() * target.width() > source.rows() * source.width()
 }
 
 /// Whether the expression has no costly function of each element.

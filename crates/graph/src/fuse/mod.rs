@@ -27,10 +27,12 @@ pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>) -> Vec<Draft> {
         fuser.put(at, draft);
     }
     fuser.join_sibling_matmuls();
-    fuser.inline_maps(|reader| matches!(reader, Work::Map(_)));
+    // A map takes in all that it can before a broadcast repeats it, so that its whole cost is known by then.
+    fuser.inline_maps(|map, reader| matches!(reader, Work::Map(reader) if !inline::is_repeated(map, reader)));
+    fuser.inline_maps(|_, reader| matches!(reader, Work::Map(_)));
     // Epilogues go first: they run once per element, where a prologue runs once per task.
     fuser.attach_epilogues();
-    fuser.inline_maps(|_| true);
+    fuser.inline_maps(|_, _| true);
     fuser.steps.into_iter().flatten().collect()
 }
 

@@ -71,7 +71,10 @@ impl MultiHeadAttention {
         let (mut k, mut v) =
             (split_heads(&self.k.forward(source), kv_heads), split_heads(&self.v.forward(source), kv_heads));
         if let Some(rope) = &self.rope {
-            (q, k) = (rope.forward(&q, cache.positions()), rope.forward(&k, cache.positions()));
+            let rotation = |x: &Tensor| rope.rotation(&Rope::positions(x.shape()[1], cache.positions().into()));
+            let turns = rotation(x);
+            q = q.rope(&turns);
+            k = k.rope(&if source.shape()[1] == x.shape()[1] { turns } else { rotation(source) });
         }
         if let Some([keys, values]) = &cache.0 {
             (k, v) = (Tensor::concat(&[keys, &k], 2), Tensor::concat(&[values, &v], 2));

@@ -62,7 +62,9 @@ impl Tensor {
         floored(self.into(), divisor.into()).0
     }
 
-    /// Each element to a power. Integers stay integers: a negative power gives 0 unless the base is 1 or -1.
+    /// Each element to a power. Integers stay integers: a negative power gives 0 unless the base is 1 or -1. Floats
+    /// go as `exp(exponent * log(x))`, whose error grows with that product, unless the exponent is a Rust number that
+    /// is ±0.5, or whole and within ±16.
     #[track_caller]
     pub fn pow(&self, exponent: impl Into<Operand>) -> Tensor {
         let exponent = exponent.into();

@@ -6,6 +6,9 @@ use tilewright_graph::{DType, Op};
 
 use crate::{Scalar, Tensor};
 
+/// More parts are joined in groups, which bounds a kernel's size and keeps planning linear in their number.
+const MAX_PARTS: usize = 32;
+
 impl Tensor {
     /// The parts one after the other along an axis, promoted to one type.
     #[track_caller]
@@ -18,7 +21,14 @@ impl Tensor {
         let parts: Vec<Tensor> = parts.iter().map(|part| part.borrow().cast(dtype)).collect();
         match &parts[..] {
             [only] => only.clone(),
-            _ => Tensor::apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>()),
+            _ if parts.len() <= MAX_PARTS => Tensor::apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>()),
+            _ => {
+                let mut groups = Vec::new();
+                for group in parts.chunks(MAX_PARTS) {
+                    groups.push(Tensor::concat(group, axis as isize));
+                }
+                Tensor::concat(&groups, axis as isize)
+            }
         }
     }
 

@@ -84,19 +84,25 @@ impl Rope {
         let Some(&[length, _]) = x.shape().last_chunk() else {
             return x.refuse(format!("RoPE takes [..., length, dim], not {x:?}"));
         };
-        let steps = Tensor::arange(length).cast(DType::F32);
-        let positions = match offset.into() {
-            Operand::Number(Scalar::Integer(0)) => steps,
-            // As data, so that the steps of a decoder share one plan.
-            Operand::Number(offset) => steps + Tensor::scalar(offset.to_f64() as f32),
-            Operand::Tensor(offset) => steps + offset,
-        };
+        let positions = Rope::positions(length, offset.into());
         if positions.count() * x.shape()[x.rank() - 1] < x.count() {
             return x.rope(&self.rotation(&positions));
         }
         // No angle is used twice, so they need no table.
         let angles = positions.cast(DType::F32).unsqueeze(-1) * &self.frequencies;
         x.rope(&Rotation { cos: angles.cos(), sin: angles.sin(), pairing: self.pairing })
+    }
+
+    /// `length` positions from `offset`.
+    #[track_caller]
+    pub(crate) fn positions(length: usize, offset: Operand) -> Tensor {
+        let steps = Tensor::arange(length).cast(DType::F32);
+        match offset {
+            Operand::Number(Scalar::Integer(0)) => steps,
+            // As data, so that the steps of a decoder share one plan.
+            Operand::Number(offset) => steps + Tensor::scalar(offset.to_f64() as f32),
+            Operand::Tensor(offset) => steps + offset,
+        }
     }
 
     /// The turns at these positions, for [`Tensor::rope`] on tensors whose leading axes they broadcast to.

@@ -165,6 +165,12 @@ fn indices_outside_read_zero_and_write_nothing(device: &Device) {
     }
 }
 
+fn a_thousand_computed_parts_stack(device: &Device) {
+    let x = Tensor::arange(3300).reshape([1100, 3]).to(device).unwrap();
+    let parts = Vec::from_iter((0..1100).map(|row| x.at(row) + 1));
+    assert_eq!(on(device, Tensor::stack(&parts, 0)), Vec::from_iter((1..=3300).map(f64::from)));
+}
+
 fn layer_norm_keeps_small_differences_of_large_values(device: &Device) {
     let got = on(device, floats(&[40000.0, 40001.0, 40002.0, 40003.0]).layer_norm(1, 0, 0.0));
     assert_close("layer norm", &got, &[-3.0, -1.0, 1.0, 3.0].map(|x| x / 5f64.sqrt()), tolerance(F32));
@@ -252,6 +258,7 @@ crate::on_every_device!(
     every_op_matches_the_reference_on_floats,
     every_op_matches_the_reference_on_integers,
     indices_outside_read_zero_and_write_nothing,
+    a_thousand_computed_parts_stack,
     layer_norm_keeps_small_differences_of_large_values,
     argmax_takes_the_first_of_equals_and_nan_before_all,
     tanh_and_gelu_saturate,

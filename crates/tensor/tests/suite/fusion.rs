@@ -1,7 +1,7 @@
 //! What the rules make of common patterns.
 
 use DType::F32;
-use tilewright_tensor::{DType, Tensor, plan};
+use tilewright_tensor::{DType, Keep, Rope, Tensor, plan};
 
 fn input(shape: &[usize]) -> Tensor {
     Tensor::placeholder(F32, shape)
@@ -45,4 +45,25 @@ fn a_chain_reuses_its_memory() {
     let weight = input(&[64, 64]);
     let chain = (0..50).fold(input(&[16, 64]), |x, _| x.linear(&weight).silu());
     assert_eq!(plan(&[&chain]).unwrap().arena_bytes, 2 * 16 * 64 * 4);
+}
+
+#[test]
+fn composite_ops_are_one_step() {
+    let (x, ids) = (input(&[8, 100]), Tensor::placeholder(DType::I64, [8]));
+    for tensor in
+        [(&x - x.mean(Keep(-1))) / x.std(Keep(-1), 1), x.logsumexp(-1), x.categorical(-1, 1), x.tril(0).softmax(-1)]
+    {
+        assert_eq!(steps(&[&tensor]), "reduce [8, 100]");
+    }
+    assert_eq!(steps(&[&x.take(&ids).gelu()]), "map [8, 100]");
+    assert_eq!(steps(&[&x.exp().pad(1, [1, 2], 0)]), "assemble 3 parts");
+    let scores = Tensor::einsum("bqhd,bkhd->bhqk", &[input(&[2, 8, 4, 16]), input(&[2, 9, 4, 16])]);
+    assert_eq!(steps(&[&scores]), "matmul [2, 4, 8, 16] by 1x9");
+}
+
+#[test]
+fn rope_has_a_table_only_when_heads_share_it() {
+    let rope = Rope::new(16, Default::default());
+    assert_eq!(steps(&[&rope.forward(&input(&[1, 9, 16]), 5)]), "map [9, 16]");
+    assert_eq!(steps(&[&rope.forward(&input(&[4, 9, 16]), 5)]), "map [9, 2, 16]; map [4, 9, 16]");
 }
