@@ -11,7 +11,10 @@
 //! # Ok::<(), tilewright::Error>(())
 //! ```
 //!
-//! Language models are in [`llm`], behind the default feature of that name.
+//! The [`guide`] builds a small model and lists the operations. Language models are in [`llm`], behind the default feature of that name.
+
+#[doc = include_str!("../../../docs/tensors.md")]
+pub mod guide {}
 
 #[cfg(feature = "llm")]
 pub use tilewright_llm as llm;
