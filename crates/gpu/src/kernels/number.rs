@@ -174,7 +174,7 @@ impl<'k> Pair<'k> {
     // Words shift modulo 32. Bits that cross between them move in two steps, so that a shift by zero moves none.
     fn shifted_left(self, by: Val<'k>) -> Self {
         let (low, crossing) = (self.low << by, self.low >> 1 >> (by ^ 31));
-        self.with(low, (self.high << by) | crossing).or_else((by & 32).equals(0), self.with(by & 0, low))
+        self.with(low, (self.high << by) | crossing).or_else((by & 32).equals(0), self.with(by.builder().uint(0), low))
     }
 
     fn shifted_right(self, by: Val<'k>) -> Self {
