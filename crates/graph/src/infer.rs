@@ -170,7 +170,8 @@ fn rows(function: RowFunction, operands: &[&Type]) -> Result<()> {
     ensure!(x.dtype().is_float() && !x.shape().is_empty(), "expected rows of floats, not {x}");
     for other in operands {
         ensure!(
-            other.shape() == x.shape() && other.dtype().computed() == x.dtype().computed(),
+            (other.shape() == x.shape() || other.shape() == &x.shape()[x.shape().len() - 1..])
+                && other.dtype().computed() == x.dtype().computed(),
             "{other} does not go with {x}"
         );
     }

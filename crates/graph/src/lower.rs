@@ -182,8 +182,10 @@ impl Lowering<'_> {
     }
 
     fn load(&self, e: &mut ExprBuilder, id: NodeId) -> TermId {
-        let Alias { value, view } = self.aliases[id].clone();
-        e.push(TermOp::Load { input: value, view }, self.nodes[id].ty.dtype())
+        let Alias { value, view } = &self.aliases[id];
+        // One row stands for all. Only `lines` has a view of more axes than the expression.
+        let view = view.with_rank(e.expr.dims.len().max(view.strides.len()));
+        e.push(TermOp::Load { input: *value, view }, self.nodes[id].ty.dtype())
     }
 
     fn converted(&self, id: NodeId, dtype: DType) -> Expr {

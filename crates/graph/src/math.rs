@@ -84,15 +84,29 @@ pub fn exp<R: Real>(x: R) -> R {
     let c = |value| x.constant(value);
     // Arguments that underflow are replaced, since arithmetic on denormals is slow on some CPUs.
     let tame = x.if_below(c(-104.0), c(0.0), c(89.0).if_below(x, c(89.0), x));
-    let rounded = tame.fma(c(LOG2_E), c(ROUNDER));
-    let n = rounded + -ROUNDER;
-    let r = n.fma(c((f64::from(LN_2) - std::f64::consts::LN_2) as f32), n.fma(c(-LN_2), tame));
-    let series = polynomial(r, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    let (rounded, series) = exp_parts(tame);
     // Two to the n as two factors, so that neither leaves the normal range.
     let exponents = rounded.bits_plus(254u32.wrapping_sub(ROUNDER.to_bits()));
     let first = exponents >> 1;
     let scaled = series * R::from_bits_plus(first << 23, 0) * R::from_bits_plus((exponents - first) << 23, 0);
     x.if_below(c(-104.0), c(0.0), scaled)
+}
+
+/// [`exp`], to the same bits in less work, for arguments within ±80 or NaN.
+#[inline(always)]
+fn moderate_exp<R: Real>(x: R) -> R {
+    let (rounded, series) = exp_parts(x);
+    series * R::from_bits_plus(rounded.bits_plus(0) << 23, 1f32.to_bits())
+}
+
+/// e to the `x` as a power of two, whose exponent comes plus [`ROUNDER`], and a factor near 1.
+#[inline(always)]
+fn exp_parts<R: Real>(x: R) -> (R, R) {
+    let c = |value| x.constant(value);
+    let rounded = x.fma(c(LOG2_E), c(ROUNDER));
+    let n = rounded + -ROUNDER;
+    let r = n.fma(c((f64::from(LN_2) - std::f64::consts::LN_2) as f32), n.fma(c(-LN_2), x));
+    (rounded, polynomial(r, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]))
 }
 
 /// The natural logarithm.
@@ -200,7 +214,8 @@ pub fn tanh<R: Real>(x: R) -> R {
     let (c, size) = (|value| x.constant(value), magnitude(x));
     let series = size
         * polynomial(size * size, [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
-    with_sign_of(x, size.if_below(c(0.35), series, c(-2.0) / (exp(size * c(2.0)) + 1.0) + 1.0))
+    let power = moderate_exp(c(20.0).if_below(size, c(20.0), size) * c(2.0));
+    with_sign_of(x, size.if_below(c(0.35), series, c(-2.0) / (power + 1.0) + 1.0))
 }
 
 /// The error function.
@@ -210,7 +225,7 @@ pub fn erf<R: Real>(x: R) -> R {
     let series = [-1.0 / 75_600.0, 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
     let near = size * c(std::f32::consts::FRAC_2_SQRT_PI) * polynomial(size * size, series);
     // A least-squares fit of the logarithm of 1 - erf between 0.75 and 4, beyond which erf is 1 in f32.
-    let far = exp(polynomial(c(4.0).if_below(size, c(4.0), size) + -2.0, ERFC_LOGARITHM)).fma(c(-1.0), c(1.0));
+    let far = moderate_exp(polynomial(c(4.0).if_below(size, c(4.0), size) + -2.0, ERFC_LOGARITHM)).fma(c(-1.0), c(1.0));
     with_sign_of(x, size.if_below(c(0.75), near, far))
 }
 

@@ -81,7 +81,7 @@ pub enum Op {
     Pick,
 }
 
-/// A function of a row, whose operands all have its shape. Epsilons are f32 bits.
+/// A function of a row, whose operands have the first one's shape or that of one row. Epsilons are f32 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RowFunction {
     /// `(x)`.

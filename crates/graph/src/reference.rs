@@ -31,7 +31,10 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
             Op::Rows(function) => {
                 let width = node.ty.shape()[node.ty.shape().len() - 1];
                 let row = |start: usize| {
-                    row_function(function, &x.iter().map(|values| &values[start..start + width]).collect::<Vec<_>>())
+                    row_function(
+                        function,
+                        &x.iter().map(|values| &values[start % values.len()..][..width]).collect::<Vec<_>>(),
+                    )
                 };
                 (0..node.ty.count()).step_by(width).flat_map(row).collect()
             }

@@ -48,13 +48,13 @@ impl Tensor {
         }
     }
 
-    /// Another operand of a function of these rows: of their shape, and computed in their type.
+    /// Another operand of a function of these rows: one row or all, and computed in their type.
     #[track_caller]
     pub(super) fn companion(&self, operand: Operand) -> Tensor {
-        match operand {
+        let other = match operand {
             Operand::Tensor(other) if other.dtype().computed() == self.dtype().computed() => other,
             other => other.tensor(self.dtype().computed()),
-        }
-        .broadcast(self.shape())
+        };
+        if other.rank() == 1 && self.shape().ends_with(other.shape()) { other } else { other.broadcast(self.shape()) }
     }
 }
