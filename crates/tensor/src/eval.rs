@@ -7,7 +7,7 @@ use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
 use tilewright_graph::{Buffer, Engine, Error, Fusion, Op, Plan, Result, Role, ensure};
 
-use crate::tensor::{Node, Source};
+use crate::tensor::{Node, Recipe, Source};
 use crate::trace::Trace;
 use crate::{Device, Element, Tensor};
 
@@ -121,8 +121,8 @@ impl Device {
 
     /// If the node only reshapes a value that never changes, gives it that value's memory.
     fn share(&self, node: &Arc<Node>) -> Result<bool> {
-        let reshaped = |node: &Node| match (&node.op, &*node.source.lock()) {
-            (Some(Op::Reshape(_)), Source::Pending(operands)) => operands.first().cloned(),
+        let reshaped = |node: &Node| match (&node.recipe, &*node.source.lock()) {
+            (Some(Recipe::Op(Op::Reshape(_))), Source::Pending(operands)) => operands.first().cloned(),
             _ => None,
         };
         match std::iter::successors(reshaped(node), |(node, _)| reshaped(node)).last() {

@@ -10,6 +10,7 @@
 //! ```
 
 mod compile;
+mod composite;
 mod device;
 mod element;
 mod eval;

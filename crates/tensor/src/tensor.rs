@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tilewright_graph::{Buffer, DType, Error, HostBytes, Op, Result, Role, Type, ensure};
 
+use crate::composite::Template;
 use crate::{Device, Element};
 
 /// An array that is computed when it is needed. Clones are cheap and share their data.
@@ -21,12 +22,18 @@ pub struct Tensor {
 pub(crate) struct Node {
     pub ty: Type,
     /// What computes it, or did.
-    pub op: Option<Op>,
+    pub recipe: Option<Recipe>,
     pub source: Mutex<Source>,
 }
 
+#[derive(Clone, PartialEq, Hash)]
+pub(crate) enum Recipe {
+    Op(Op),
+    Composite(Arc<Template>),
+}
+
 pub(crate) enum Source {
-    /// The operands of its op.
+    /// The operands of its recipe.
     Pending(SmallVec<[(Arc<Node>, Role); 3]>),
     /// Stands for an input of a [`crate::Program`] or of a compiled function.
     Placeholder,
@@ -37,6 +44,14 @@ pub(crate) enum Source {
 }
 
 impl Source {
+    pub fn pending(operands: &[&Tensor]) -> Result<Source> {
+        let mut nodes = SmallVec::new();
+        for operand in operands {
+            nodes.push((operand.node()?.clone(), operand.role));
+        }
+        Ok(Source::Pending(nodes))
+    }
+
     pub fn placed(device: &Device, buffer: Buffer) -> Source {
         Source::Placed(SmallVec::from_buf([(device.clone(), buffer)]))
     }
@@ -125,7 +140,11 @@ impl Tensor {
     }
 
     pub(crate) fn leaf(ty: Type, source: Source) -> Tensor {
-        Tensor { node: Ok(Arc::new(Node { ty, op: None, source: Mutex::new(source) })), role: Role::Data }
+        Tensor { node: Ok(Arc::new(Node { ty, recipe: None, source: Mutex::new(source) })), role: Role::Data }
+    }
+
+    pub(crate) fn computed(ty: Type, recipe: Recipe, source: Source) -> Tensor {
+        Tensor { node: Ok(Arc::new(Node { ty, recipe: Some(recipe), source: Mutex::new(source) })), role: Role::Data }
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {
@@ -151,14 +170,9 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Tensor {
         Tensor::attempt(|| {
-            let (mut types, mut nodes) = (SmallVec::<[&Type; 4]>::new(), SmallVec::new());
-            for operand in operands {
-                let node = operand.node()?;
-                types.push(&node.ty);
-                nodes.push((node.clone(), operand.role));
-            }
-            let node = Node { ty: op.infer(&types)?, op: Some(op), source: Mutex::new(Source::Pending(nodes)) };
-            Ok(Tensor { node: Ok(Arc::new(node)), role: Role::Data })
+            let mut types = SmallVec::<[&Type; 4]>::new();
+            operands.iter().try_for_each(|operand| operand.node().map(|node| types.push(&node.ty)))?;
+            Ok(Tensor::computed(op.infer(&types)?, Recipe::Op(op), Source::pending(operands)?))
         })
     }
 }

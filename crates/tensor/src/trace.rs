@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 use smallvec::SmallVec;
-use tilewright_graph::{Graph, NodeId, Op, Result, Role};
+use tilewright_graph::{Graph, NodeId, Op, Result, Role, Type};
 
-use crate::tensor::{Node, Source};
+use crate::tensor::{Node, Recipe, Source};
 use crate::{Device, Tensor};
 
 /// The nodes that a trace has room for at first.
@@ -29,6 +29,18 @@ enum Entry {
     Input(Role),
     /// Where its operands are among the ids.
     Computed(Range<usize>),
+}
+
+/// All that decides a trace's graph, without its tensors. Inputs and recipes decide the other types.
+pub(crate) struct Signature {
+    parts: Vec<Part>,
+    ids: Vec<NodeId>,
+}
+
+enum Part {
+    Input(Type, Role),
+    /// With its number of operands.
+    Computed(Option<Recipe>, usize),
 }
 
 enum Visit {
@@ -94,41 +106,55 @@ impl Trace {
         self.inputs().filter(|&(_, role)| role == Role::State).chain(self.inputs()).find_map(|(node, _)| node.home())
     }
 
-    /// Equal for equal graphs.
+    /// Equal for equal signatures.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = FxHasher::default();
         for (node, entry) in &self.entries {
             match entry {
                 Entry::Input(role) => (&node.ty, role).hash(&mut hasher),
-                Entry::Computed(_) => node.op.hash(&mut hasher),
+                Entry::Computed(_) => node.recipe.hash(&mut hasher),
             }
         }
         self.ids.hash(&mut hasher);
         hasher.finish()
     }
 
-    /// Whether [`Trace::graph`] would equal this one. Ops and inputs decide all other types.
-    pub fn is(&self, graph: &Graph) -> bool {
-        let same = |((node, entry), other): (&(Arc<Node>, Entry), &tilewright_graph::Node)| match (entry, &other.op) {
-            (Entry::Input(role), Op::Input(ty, other_role)) => role == other_role && node.ty == *ty,
-            (Entry::Input(_), _) => false,
-            (Entry::Computed(at), op) => node.op.as_ref() == Some(op) && self.ids[at.clone()] == other.operands,
+    pub fn signature(&self) -> Signature {
+        let part = |(node, entry): &(Arc<Node>, Entry)| match entry {
+            Entry::Input(role) => Part::Input(node.ty.clone(), *role),
+            Entry::Computed(at) => Part::Computed(node.recipe.clone(), at.len()),
         };
-        self.entries.len() == graph.nodes().len()
-            && self.ids[self.outputs.clone()] == *graph.outputs()
-            && self.entries.iter().zip(graph.nodes()).all(same)
+        Signature { parts: self.entries.iter().map(part).collect(), ids: self.ids.clone() }
+    }
+
+    /// Whether [`Trace::signature`] would be this one.
+    pub fn has(&self, signature: &Signature) -> bool {
+        let same = |((node, entry), part): (&(Arc<Node>, Entry), &Part)| match (entry, part) {
+            (Entry::Input(role), Part::Input(ty, other)) => role == other && node.ty == *ty,
+            (Entry::Computed(at), Part::Computed(recipe, count)) => node.recipe == *recipe && at.len() == *count,
+            _ => false,
+        };
+        self.entries.len() == signature.parts.len()
+            && self.ids == signature.ids
+            && self.entries.iter().zip(&signature.parts).all(same)
     }
 
     pub fn graph(&self) -> Result<Graph> {
-        let mut graph = Graph::default();
+        // Each entry's node in the graph, where a composite becomes many.
+        let (mut graph, mut placed) = (Graph::default(), Vec::with_capacity(self.entries.len()));
+        let renumbered =
+            |at: &Range<usize>, placed: &[NodeId]| self.ids[at.clone()].iter().map(|&id| placed[id]).collect();
         for (node, entry) in &self.entries {
-            match entry {
-                Entry::Input(role) => graph.push(Op::Input(node.ty.clone(), *role), Vec::new()),
-                Entry::Computed(at) => {
-                    graph.push(node.op.clone().expect("a pending node has an op"), self.ids[at.clone()].into())
+            let id = match (entry, &node.recipe) {
+                (Entry::Input(role), _) => graph.push(Op::Input(node.ty.clone(), *role), Vec::new()),
+                (Entry::Computed(at), Some(Recipe::Op(op))) => graph.push(op.clone(), renumbered(at, &placed)),
+                (Entry::Computed(at), Some(Recipe::Composite(template))) => {
+                    template.inline(&mut graph, renumbered(at, &placed))
                 }
-            }?;
+                (Entry::Computed(_), None) => unreachable!("a pending node has a recipe"),
+            };
+            placed.push(id?);
         }
-        graph.finish(self.ids[self.outputs.clone()].into()).map(|()| graph)
+        graph.finish(renumbered(&self.outputs, &placed)).map(|()| graph)
     }
 }

@@ -22,8 +22,10 @@ macro_rules! formulas {
         $(#[$doc])*
         #[track_caller]
         pub fn $name(&self) -> Tensor {
-            let $x = &self.widened();
-            $formula.cast(self.float_type())
+            Tensor::composite([self], (), |[given], ()| {
+                let $x = &given.widened();
+                $formula.cast(given.float_type())
+            })
         }
     )*};
 }

@@ -8,7 +8,7 @@ use crate::{Operand, Scalar, Tensor};
 pub const MAX_POSITION: usize = 1 << 21;
 
 /// Which two values of a head turn together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Pairing {
     /// Those half of the turned part apart, as in Llama and GPT-NeoX.
     #[default]
@@ -81,10 +81,23 @@ impl Rope {
     /// length]`, such as one offset for each sequence.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, offset: impl Into<Operand>) -> Tensor {
+        match Rope::start(offset.into()) {
+            None => Tensor::composite([x, &self.frequencies], self.pairing, |[x, frequencies], pairing| {
+                Rope { frequencies: frequencies.clone(), pairing }.turn(x, 0.into())
+            }),
+            Some(start) => {
+                Tensor::composite([x, &self.frequencies, &start], self.pairing, |[x, frequencies, start], pairing| {
+                    Rope { frequencies: frequencies.clone(), pairing }.turn(x, start.into())
+                })
+            }
+        }
+    }
+
+    fn turn(&self, x: &Tensor, offset: Operand) -> Tensor {
         let Some(&[length, _]) = x.shape().last_chunk() else {
             return x.refuse(format!("RoPE takes [..., length, dim], not {x:?}"));
         };
-        let positions = Rope::positions(length, offset.into());
+        let positions = Rope::positions(length, offset);
         if positions.count() * x.shape()[x.rank() - 1] < x.count() {
             return x.rope(&self.rotation(&positions));
         }
@@ -97,11 +110,15 @@ impl Rope {
     #[track_caller]
     pub(crate) fn positions(length: usize, offset: Operand) -> Tensor {
         let steps = Tensor::arange(length).cast(DType::F32);
+        if let Some(start) = Rope::start(offset) { steps + start } else { steps }
+    }
+
+    /// An offset other than 0, as data, so that the steps of a decoder share one plan.
+    fn start(offset: Operand) -> Option<Tensor> {
         match offset {
-            Operand::Number(Scalar::Integer(0)) => steps,
-            // As data, so that the steps of a decoder share one plan.
-            Operand::Number(offset) => steps + Tensor::scalar(offset.to_f64() as f32),
-            Operand::Tensor(offset) => steps + offset,
+            Operand::Number(Scalar::Integer(0)) => None,
+            Operand::Number(offset) => Some(Tensor::scalar(offset.to_f64() as f32)),
+            Operand::Tensor(offset) => Some(offset),
         }
     }
 

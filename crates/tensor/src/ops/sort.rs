@@ -14,7 +14,7 @@ impl Tensor {
     /// The u32 indices that sort an axis, smallest first and NaN last. Equal values keep their order.
     #[track_caller]
     pub fn argsort(&self, axis: isize) -> Tensor {
-        self.order(axis, None)
+        Tensor::composite([self], axis, |[x], axis| x.order(axis, None))
     }
 
     /// The `k` largest values along an axis, largest first, and their u32 indices. NaN is largest, and equal values keep
@@ -29,7 +29,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn top_k(&self, axis: isize, k: usize) -> (Tensor, Tensor) {
-        let indices = self.order(axis, Some(k));
+        let indices = Tensor::composite([self], (axis, k), |[x], (axis, k)| x.order(axis, Some(k)));
         (self.gather(axis, &indices), indices)
     }
 

@@ -169,7 +169,13 @@ impl Sampler {
     /// Draws from `logits [rows, vocabulary]`, giving u32 `[rows]`.
     #[track_caller]
     pub fn tokens(&self, logits: &Tensor) -> Tensor {
-        self.scores(logits, &self.tensor()).tokens()
+        if self.layout.stages[0].is_none() {
+            // Plainly greedy, so there are no settings to send.
+            return Tensor::composite([&self.checked(logits)], (), |[logits], ()| logits.argmax(-1));
+        }
+        Tensor::composite([&self.checked(logits), &self.tensor()], self.layout, |x, layout| {
+            Scores::new(x, layout).tokens()
+        })
     }
 
     /// The same draws with their log-probabilities: u32 `[rows, 2]`, laid out as [`Draw`]s.
@@ -182,7 +188,9 @@ impl Sampler {
     /// its penalties applied.
     #[track_caller]
     pub fn filtered(&self, logits: &Tensor) -> Tensor {
-        self.scores(logits, &self.tensor()).tempered()
+        Tensor::composite([&self.checked(logits), &self.tensor()], self.layout, |x, layout| {
+            Scores::new(x, layout).tempered()
+        })
     }
 
     /// What its graph depends on.
@@ -198,7 +206,10 @@ impl Sampler {
     /// [`Sampler::draws`], with the settings read from a [`Sampler::placeholder`].
     #[track_caller]
     pub fn draws_from(&self, logits: &Tensor, settings: &Tensor) -> Tensor {
-        self.scores(logits, settings).draws()
+        if (settings.dtype(), settings.shape()) != (DType::U32, &[self.layout.rows, self.layout.width()]) {
+            return settings.refuse(format!("{settings:?} is not this sampler's placeholder"));
+        }
+        Tensor::composite([&self.checked(logits), settings], self.layout, |x, layout| Scores::new(x, layout).draws())
     }
 
     /// Its rows' settings and histories, as data.
@@ -211,16 +222,12 @@ impl Sampler {
     }
 
     #[track_caller]
-    fn scores(&self, logits: &Tensor, settings: &Tensor) -> Scores {
+    fn checked(&self, logits: &Tensor) -> Tensor {
         let (rows, vocabulary) = (self.layout.rows, self.vocabulary);
-        let logits = if logits.shape() != [rows, vocabulary] || !logits.dtype().is_float() {
-            logits.refuse(format!("the sampler is set for floats [{rows}, {vocabulary}], not {logits:?}"))
-        } else if (settings.dtype(), settings.shape()) != (DType::U32, &[rows, self.layout.width()]) {
-            settings.refuse(format!("{settings:?} is not this sampler's placeholder"))
-        } else {
-            logits.clone()
-        };
-        Scores::new(logits, settings.clone(), self.layout)
+        if logits.shape() != [rows, vocabulary] || !logits.dtype().is_float() {
+            return logits.refuse(format!("the sampler is set for floats [{rows}, {vocabulary}], not {logits:?}"));
+        }
+        logits.clone()
     }
 }
 

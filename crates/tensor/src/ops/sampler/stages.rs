@@ -23,7 +23,8 @@ pub(super) struct Scores {
 
 impl Scores {
     #[track_caller]
-    pub fn new(logits: Tensor, settings: Tensor, layout: SamplerLayout) -> Scores {
+    pub fn new(operands: &[Tensor; 2], layout: SamplerLayout) -> Scores {
+        let [logits, settings] = operands.clone();
         let mut scores = Scores { edited: logits.clone(), logits, settings, layout, cuts: Vec::new() };
         for stage in layout.stages.into_iter().flatten() {
             match stage {
