@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use DType::{BF16, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64};
+use tilewright_kernel::ir::{Access, Memory, Statement};
 use tilewright_tensor::{
     Capabilities, DType, Device, Pairing, Rope, RopeOptions, Sampler, SamplerRow, Sampling, Tensor, plan,
 };
@@ -214,5 +215,19 @@ fn cuda_reaches_the_last_of_very_many_elements() {
         let normed = |x: &Tensor| on_device(x.cast(F32).rms_norm(1.0, 1e-5).cast(BF16));
         let error = (last(&normed(&x)) - last(&x).rms_norm(1.0, 1e-5)).abs().max(..);
         assert!(on_device(error).item::<f32>().unwrap() < 1e-2);
+    }
+}
+
+#[test]
+fn a_plans_inputs_are_loaded_above_the_wait() {
+    let (x, gain) = (Tensor::placeholder(F32, [1, 1024]), Tensor::placeholder(BF16, [1024]));
+    let normed = || x.rms_norm(&gain, 1e-5);
+    for result in [&x * &gain, normed(), normed().linear(&random(BF16, &[64, 1024], 1).into_weight())] {
+        let kernel = &tilewright_gpu::kernels_of(&plan(&[&result]).unwrap(), Capabilities::cuda(90, 132)).unwrap()[0];
+        let loads = |body: &[Statement]| {
+            body.iter().filter(|s| matches!(s, Statement::Load(_, Access { memory: Memory::Buffer(_), .. }))).count()
+        };
+        let (early, late) = kernel.body.split_at(kernel.body.iter().position(|s| *s == Statement::Wait).unwrap());
+        assert!(loads(early) >= 2 && loads(late) == 0, "{kernel}");
     }
 }
