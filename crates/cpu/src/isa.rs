@@ -1,6 +1,31 @@
 use std::fmt;
 
-use fearless_simd::{Level, Simd, SimdBase, dispatch};
+use fearless_simd::{Level, Simd, SimdBase};
+
+/// Evaluates `$body`, compiled for an [`Isa`], with `$simd` as its token.
+///
+/// x86 below AVX2 has one copy of each kernel, not the two of `fearless_simd::dispatch`, which saves a quarter of the build.
+macro_rules! dispatch {
+    ($isa:expr, $simd:pat => $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        let result = match $isa.0 {
+            fearless_simd::Level::Avx512(token) => $crate::isa::dispatch!(@ token, $simd => $body),
+            fearless_simd::Level::Avx2(token) => $crate::isa::dispatch!(@ token, $simd => $body),
+            level => {
+                let token = level.as_sse2().expect("x86-64 has SSE2");
+                $crate::isa::dispatch!(@ token, $simd => $body)
+            }
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let result = fearless_simd::dispatch!($isa.0, $simd => $body);
+        result
+    }};
+    (@ $token:ident, $simd:pat => $body:expr) => {{
+        let $simd = $token;
+        fearless_simd::Simd::vectorize($token, #[inline(always)] || $body)
+    }};
+}
+pub(crate) use dispatch;
 
 /// An instruction set that this machine has.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +48,7 @@ impl Isa {
 
     /// The f32 lanes in a vector.
     pub(crate) fn lanes(self) -> usize {
-        dispatch!(self.0, simd => lanes(simd))
+        dispatch!(self, simd => lanes(simd))
     }
 }
 

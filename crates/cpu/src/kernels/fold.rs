@@ -3,10 +3,9 @@
 //! What outlives a tile is a *total*: a 64-bit value of the same kind, so a sum's error does not grow with its length.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 use tilewright_graph::{DType, ReduceOp};
 
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 
 const LANES: usize = 64;
 /// The values that are folded in their own type before they join a total.
@@ -91,7 +90,7 @@ pub fn line<T: Number>(op: ReduceOp, values: &[T]) -> T::Total {
     let mut total = None;
     for values in values.chunks(BLOCK) {
         let folded = match values.len() {
-            LANES.. => lanes::<T, LANES>(op, values),
+            LANES.. if const { size_of::<T>() == 4 } => lanes::<T, LANES>(op, values),
             16.. => lanes::<T, 16>(op, values),
             _ => lanes::<T, 1>(op, values),
         };
@@ -141,7 +140,7 @@ pub fn rows(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], out: &mut [u32]
             *out = T::narrow(line(op, row));
         }
     }
-    dispatch!(isa.0, _simd => specialised!(dtype, typed(op, words, out)));
+    dispatch!(isa, _simd => specialised!(dtype, typed(op, words, out)));
 }
 
 /// Joins each line of `words` to `totals`, column by column. The last line may be short.
@@ -149,16 +148,19 @@ pub fn columns(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], totals: &mut
     #[inline(always)]
     fn typed<T: Number>(op: ReduceOp, words: &[u32], totals: &mut [u64]) {
         let totals: &mut [T::Total] = cast_slice_mut(totals);
-        if let [total] = totals {
-            return *total = total.join(op, line::<T>(op, cast_slice(words)));
-        }
         for line in cast_slice::<u32, T>(words).chunks(totals.len()) {
             for (total, value) in totals.iter_mut().zip(line) {
                 *total = total.join(op, value.widen());
             }
         }
     }
-    dispatch!(isa.0, _simd => specialised!(dtype, typed(op, words, totals)));
+    let (mut words, mut folded) = (words, [0u64]);
+    if totals.len() == 1 {
+        let folded = &mut cast_slice_mut(&mut folded)[..dtype.words()];
+        rows(isa, op, dtype, words, folded);
+        words = folded;
+    }
+    dispatch!(isa, _simd => specialised!(dtype, typed(op, words, totals)));
 }
 
 /// The same, writing every total on the way to `out`.
@@ -182,5 +184,5 @@ pub fn scan(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], totals: &mut [u
             }
         }
     }
-    dispatch!(isa.0, _simd => specialised!(dtype, typed(op, words, totals, out)));
+    dispatch!(isa, _simd => specialised!(dtype, typed(op, words, totals, out)));
 }

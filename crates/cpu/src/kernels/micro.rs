@@ -167,7 +167,7 @@ mod tests {
         for half in 0..=u16::MAX {
             let mut want = [0];
             DType::F16.decode(bytemuck::bytes_of(&half), &mut want);
-            for got in fearless_simd::dispatch!(crate::Isa::best().0, simd => widen(simd, half.into())) {
+            for got in crate::isa::dispatch!(crate::Isa::best(), simd => widen(simd, half.into())) {
                 assert!(got.to_bits() == want[0] || got.is_nan() && f32::from_bits(want[0]).is_nan(), "{half:#x}");
             }
         }

@@ -23,7 +23,7 @@ use tilewright_graph::{DType, Engine, Error, Expr, Plan, Result, Role, Step, Til
 
 use self::attention::AttentionKernel;
 pub use self::pack::Packing;
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::memory::Region;
 use crate::pool::Scratch;
 
@@ -129,7 +129,7 @@ fn copy(from: &[u32], to: &mut [u32]) {
 
 /// Converts words from one type to another.
 fn convert(isa: Isa, from: DType, to: DType, out: &mut [u32], words: &[u32]) {
-    fearless_simd::dispatch!(isa.0, _simd => cast(from, to, out, words));
+    dispatch!(isa, _simd => cast(from, to, out, words));
 }
 
 /// The `index`th of `parts` nearly equal parts of `0..len`.
@@ -162,5 +162,5 @@ fn carved(words: usize) -> usize {
 unsafe fn store(isa: Isa, to: Region, dtype: DType, first: usize, words: &[u32]) {
     // SAFETY: the caller's.
     let bytes = unsafe { to.get_mut(first * dtype.size(), words.len() / dtype.words() * dtype.size()) };
-    fearless_simd::dispatch!(isa.0, _simd => dtype.encode(words, bytes));
+    dispatch!(isa, _simd => dtype.encode(words, bytes));
 }

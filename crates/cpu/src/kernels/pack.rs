@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 use tilewright_graph::{DType, Expr, Result, View};
 
 use super::micro::CHUNK;
 use super::transpose::transpose;
 use super::{by_size, pieces};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::memory::{Block, Region, prefetch};
 
 /// The columns that are packed together if they are neighbours in the source, so that it is read in runs.
@@ -177,7 +176,7 @@ impl Packing {
         let (pitch, step) = (self.view.column_stride(), out.len() / panels.len());
         let first = self.source(panels.start).0 + depths.start * pitch;
         let columns = (panels.len() - 1) * self.width + self.source(panels.end - 1).1;
-        dispatch!(isa.0, simd => {
+        dispatch!(isa, simd => {
             let width = 2 * crate::isa::lanes(simd);
             if self.dtype.size() == 4 {
                 for depth in 0..depths.len() {

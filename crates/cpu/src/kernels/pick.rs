@@ -1,11 +1,10 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
-use fearless_simd::dispatch;
 use tilewright_graph::{DType, Pick, ReduceOp, math};
 
 use super::program::{Program, Tile};
 use super::softmax::Softmax;
 use super::{Io, Kernel, carve, carved, fold, part, pieces, store};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
 /// Rows are cut into parts of about this length, whatever the number of threads.
@@ -49,7 +48,7 @@ impl PickKernel {
             let logits: &[f32] = cast_slice(self.logits.run(&io.inputs, &Tile::row(row, stretch.clone()), rest));
             let weights = &mut weights[..logits.len()];
             weights.copy_from_slice(logits);
-            let score = dispatch!(self.isa.0, _simd => {
+            let score = dispatch!(self.isa, _simd => {
                 best.softmax.absorb(weights);
                 fold::line(ReduceOp::Max, scores) as f32
             });

@@ -3,12 +3,11 @@
 //! Short rows are sorted by comparison and long ones by radix. When few are kept, keys above the last that can still
 //! be kept are skipped a vector at a time.
 
-use fearless_simd::dispatch;
 use tilewright_graph::{ReduceOp, Sort};
 
 use super::program::{Program, Tile};
 use super::{Io, Kernel, carve, carved, fold, part, tasks_for};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
 /// Fewer entries are sorted by comparison.
@@ -43,7 +42,7 @@ impl SortKernel {
         let (width, mut count, mut limit) = (self.keys.expr.width(), 0, u64::MAX);
         for tile in self.keys.tiles(Tile::row(row, 0..width)) {
             let keys = self.keys.run(&io.inputs, &tile, scratch);
-            dispatch!(self.isa.0, _simd => {
+            dispatch!(self.isa, _simd => {
                 if self.room == width {
                     for ((slot, &key), column) in entries[count..].iter_mut().zip(keys).zip(tile.columns) {
                         *slot = entry(key, column);

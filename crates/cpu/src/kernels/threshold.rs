@@ -3,13 +3,12 @@
 //! A round sums the weights of the keys from the middle of their range up, which says on which side the threshold is.
 //! Keys on the other side are squeezed out, so a row takes at most 32 rounds, and most of them are short.
 
-use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 use tilewright_graph::Threshold;
 
 use super::program::{Program, Tile};
 use super::{Io, Kernel, carve, carved, part, tasks_for};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
 /// Room past a row for a whole vector.
@@ -89,7 +88,7 @@ impl Kernel for ThresholdKernel {
             let target = self.targets.run(&io.inputs, &Tile::row(row, 0..1), rest)[0];
             let threshold = match target {
                 0 => u32::MAX,
-                _ => dispatch!(self.isa.0, simd => search(simd, keys, weights, width, target)),
+                _ => dispatch!(self.isa, simd => search(simd, keys, weights, width, target)),
             };
             // SAFETY: each row belongs to one task.
             unsafe { io.outputs[0].get_mut(row, 1)[0] = threshold };

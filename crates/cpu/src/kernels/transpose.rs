@@ -1,13 +1,12 @@
 //! Transposes words, a square of vectors at a time.
 
-use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 
 /// Turns `lines` lines of `len` words into `len` lines. Each slice comes with the step between its lines.
 pub fn transpose(isa: Isa, shape: [usize; 2], from: (&[u32], usize), to: (&mut [u32], usize)) {
-    dispatch!(isa.0, simd => transpose_with(simd, shape, from, to));
+    dispatch!(isa, simd => transpose_with(simd, shape, from, to));
 }
 
 #[inline(always)]

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
-use fearless_simd::{dispatch, f32x16};
 use tilewright_graph::{DType, math};
 
 use super::Problem;
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, F32};
 use crate::kernels::softmax::Softmax;
 use crate::kernels::transpose::transpose;
@@ -111,7 +111,7 @@ impl<'a> Workspace<'a> {
     pub fn start(&mut self, queries: &Queries) {
         let (dim, scale) = (self.padded[0], self.problem.scale);
         let (used, rest) = self.rows.split_at_mut(queries.count * dim);
-        dispatch!(self.isa.0, _simd => used.iter_mut().for_each(|value| *value *= scale));
+        dispatch!(self.isa, _simd => used.iter_mut().for_each(|value| *value *= scale));
         if queries.count * 3 > self.width {
             rest[..(self.width - queries.count) * dim].fill(0.0);
             transpose(self.isa, [self.width, dim], (cast_slice(self.rows), dim), (cast_slice_mut(self.q), self.width));
@@ -168,7 +168,7 @@ impl<'a> Workspace<'a> {
         }
         let slots = &mut cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>().0[first..];
         let shape = [self.problem.dims[which], pitch];
-        dispatch!(self.isa.0, _simd => match dtype {
+        dispatch!(self.isa, _simd => match dtype {
             DType::BF16 => typed(DType::BF16, rows, shape, slots),
             DType::F16 => typed(DType::F16, rows, shape, slots),
             _ => typed(DType::F32, rows, shape, slots),
@@ -186,10 +186,19 @@ impl<'a> Workspace<'a> {
         }
         let within = |edge: u32| edge.saturating_sub(positions.start as u32).min(len as u32);
         let seen = Seen { len, starts: queries.starts.map(within), ends: queries.ends.map(within) };
-        match (self.is_across_lanes(queries), micro::max_rows(self.isa.lanes())) {
-            (false, _) => dispatch!(self.isa.0, simd => self.absorb_each(simd, queries, &seen)),
-            (true, 8..) => dispatch!(self.isa.0, simd => self.absorb_panel::<_, 8>(simd, queries, &seen)),
-            (true, _) => dispatch!(self.isa.0, simd => self.absorb_panel::<_, 4>(simd, queries, &seen)),
+        if self.is_across_lanes(queries) {
+            dispatch!(self.isa, simd => self.absorb_across(simd, queries, &seen));
+        } else {
+            dispatch!(self.isa, simd => self.absorb_each(simd, queries, &seen));
+        }
+    }
+
+    #[inline(always)]
+    fn absorb_across<S: Simd>(&mut self, simd: S, queries: &mut Queries, seen: &Seen) {
+        if const { micro::max_rows(S::f32s::LEN) >= 8 } {
+            self.absorb_panel::<S, 8>(simd, queries, seen);
+        } else {
+            self.absorb_panel::<S, 4>(simd, queries, seen);
         }
     }
 

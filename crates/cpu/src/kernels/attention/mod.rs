@@ -10,7 +10,6 @@ mod paged;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use fearless_simd::dispatch;
 use tilewright_graph::DType;
 
 pub use self::dense::Dense;
@@ -19,7 +18,7 @@ pub use self::paged::Paged;
 use super::program::{Program, Tile};
 use super::softmax::Softmax;
 use super::{Io, Kernel, carve, carved, convert, part, pieces, store};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
 /// What the two kinds of attention have in common.
@@ -135,7 +134,7 @@ impl<K: Source> AttentionKernel<K> {
         for row in part(q.expr.rows(), self.join_tasks(), task) {
             let mut softmax = Softmax::EMPTY;
             sums.fill(0.0);
-            dispatch!(self.isa.0, _simd => {
+            dispatch!(self.isa, _simd => {
                 for partial in io.shared.get::<f32>(row * self.splits * (dim + 2), self.splits * (dim + 2)).chunks(dim + 2) {
                     let [old, new] = softmax.join(Softmax { max: partial[0], total: partial[1] });
                     sums.iter_mut().zip(&partial[2..]).for_each(|(sum, value)| *sum = *sum * old + value * new);
@@ -151,7 +150,7 @@ impl<K: Source> AttentionKernel<K> {
             sums.fill(0.0);
         } else {
             let scale = 1.0 / softmax.total;
-            dispatch!(self.isa.0, _simd => sums.iter_mut().for_each(|sum| *sum *= scale));
+            dispatch!(self.isa, _simd => sums.iter_mut().for_each(|sum| *sum *= scale));
         }
         convert(self.isa, DType::F32, output, words, cast_slice(sums));
         // SAFETY: each row is finished by one task.

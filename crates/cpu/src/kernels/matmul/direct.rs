@@ -4,12 +4,11 @@
 //! neighbours, else as multiples of its lines.
 
 use bytemuck::cast_slice;
-use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 use tilewright_graph::{Expr, Matmul};
 
 use super::{Blocking, Method, Sums};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::kernels::program::{Program, Tile, is_transposed, loads, transposed};
 use crate::kernels::{Io, carve, pieces};
 use crate::memory::prefetch;
@@ -87,9 +86,9 @@ impl Method for Direct {
                 let b = Matrix { values: cast_slice(words), pitch: b_pitch, lines: piece.rows.len(), len: along.len() };
                 let a = Matrix { values: cast_slice(a), pitch: a_pitch, lines: tile.rows.len(), len: depths.len() };
                 if *is_by_depth {
-                    dispatch!(self.isa.0, simd => add_multiples(simd, a, skipped, b, values, pitch));
+                    dispatch!(self.isa, simd => add_multiples(simd, a, skipped, b, values, pitch));
                 } else {
-                    dispatch!(self.isa.0, simd => add_dots(simd, a, b, &mut values[skipped..], pitch));
+                    dispatch!(self.isa, simd => add_dots(simd, a, b, &mut values[skipped..], pitch));
                 }
             }
         }

@@ -7,11 +7,10 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use fearless_simd::dispatch;
 use tilewright_graph::{Expr, Matmul, View};
 
 use super::{Blocking, Method, Sums};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::{Program, Tile};
 use crate::kernels::{Io, Packing, carve, carved, pieces};
@@ -103,7 +102,7 @@ impl Panels {
         }
         for tile in self.a.tiles(Tile { rows: rows.clone(), columns: 0..self.a.expr.width() }) {
             let (words, pitch) = self.a.lines(&io.inputs, &tile, scratch);
-            dispatch!(self.isa.0, _simd => {
+            dispatch!(self.isa, _simd => {
                 for (line, row) in (tile.rows.start - rows.start..tile.rows.end - rows.start).enumerate() {
                     let (first, height) = if row >= last { (last, last_height) } else { (row / most * most, most) };
                     let out = &mut block[first * chunks + tile.columns.start / CHUNK * height + row - first..];
@@ -173,7 +172,7 @@ impl Method for Panels {
                 let a = &block[row * depth + depths.start * height..];
                 let out =
                     Out { sums: &mut values[row * pitch + (panel - first) * width..], pitch, adds: depths.start > 0 };
-                dispatch!(self.isa.0, simd => micro::tile(simd, packing.dtype, height, a, words, out));
+                dispatch!(self.isa, simd => micro::tile(simd, packing.dtype, height, a, words, out));
             }
         };
         let words = |depths: usize| packing.bytes_for(depths) / 4;

@@ -1,22 +1,21 @@
 //! The terms that are functions of other terms.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 use tilewright_graph::{DType, TermOp};
 
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::kernels::convert;
 
 /// Computes a term of type `to`, whose first argument has type `from`.
 pub fn apply(isa: Isa, op: &TermOp, [from, to]: [DType; 2], [a, b, c]: [&[u32]; 3], out: &mut [u32]) {
     match *op {
-        TermOp::Unary(op, _) => dispatch!(isa.0, _simd => op.apply(to, out, a)),
-        TermOp::Binary(op, ..) => dispatch!(isa.0, _simd => op.apply(from, out, a, b)),
-        TermOp::Select(..) if to.words() == 1 => dispatch!(isa.0, _simd => select::<u32>(a, b, c, out)),
-        TermOp::Select(..) => dispatch!(isa.0, _simd => select::<u64>(a, b, c, out)),
+        TermOp::Unary(op, _) => dispatch!(isa, _simd => op.apply(to, out, a)),
+        TermOp::Binary(op, ..) => dispatch!(isa, _simd => op.apply(from, out, a, b)),
+        TermOp::Select(..) if to.words() == 1 => dispatch!(isa, _simd => select::<u32>(a, b, c, out)),
+        TermOp::Select(..) => dispatch!(isa, _simd => select::<u64>(a, b, c, out)),
         TermOp::Cast(_) => convert(isa, from, to, out, a),
         TermOp::Bitcast(_) => out.copy_from_slice(a),
-        TermOp::RowSwap(run, _) => dispatch!(isa.0, _simd => swap(run * to.words(), a, out)),
+        TermOp::RowSwap(run, _) => dispatch!(isa, _simd => swap(run * to.words(), a, out)),
         _ => unreachable!("{op:?} is not a function of other terms"),
     }
 }

@@ -1,10 +1,9 @@
 //! The terms that bring values into a tile.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 use tilewright_graph::DType;
 
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::kernels::transpose::transpose;
 use crate::kernels::{by_size, copy};
 use crate::memory::Region;
@@ -68,14 +67,14 @@ pub fn spread(isa: Isa, dtype: DType, values: &[u32], out: &mut [u32]) {
             }
         }
     }
-    dispatch!(isa.0, _simd => match dtype.words() {
+    dispatch!(isa, _simd => match dtype.words() {
         1 => typed(values, out),
         _ => typed::<u64>(cast_slice(values), cast_slice_mut(out)),
     });
 }
 
 pub fn positions(isa: Isa, walk: Walk, out: &mut [u32]) {
-    dispatch!(isa.0, _simd => walk.joined().collect(out, |distance| (walk.start + distance) as u32));
+    dispatch!(isa, _simd => walk.joined().collect(out, |distance| (walk.start + distance) as u32));
 }
 
 /// Reads the elements of a walk as words.
@@ -83,7 +82,7 @@ pub fn elements(isa: Isa, from: Region, dtype: DType, walk: Walk, spare: &mut [u
     let (walk, size) = (walk.joined(), dtype.size());
     let bytes: &[u8] = from.get(walk.start * size, walk.span() * size);
     if walk.step == 1 && (walk.lines == 1 || walk.len >= MIN_LINE) {
-        return dispatch!(isa.0, _simd => {
+        return dispatch!(isa, _simd => {
             for (line, out) in out.chunks_exact_mut(walk.len * dtype.words()).enumerate() {
                 let bytes = &bytes[line * walk.pitch * size..][..walk.len * size];
                 if size >= 4 { copy(cast_slice(bytes), out) } else { dtype.decode(bytes, out) }
@@ -108,7 +107,7 @@ fn widened(isa: Isa, dtype: DType, spare: &mut [u32], out: &mut [u32], collect: 
     }
     let bytes = &mut cast_slice_mut(spare)[..out.len() * dtype.size()];
     collect(bytes);
-    dispatch!(isa.0, _simd => dtype.decode(bytes, out));
+    dispatch!(isa, _simd => dtype.decode(bytes, out));
 }
 
 /// What a gather reads.
