@@ -154,12 +154,6 @@ pub fn columns(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], totals: &mut
             }
         }
     }
-    let (mut words, mut folded) = (words, [0u64]);
-    if totals.len() == 1 {
-        let folded = &mut cast_slice_mut(&mut folded)[..dtype.words()];
-        rows(isa, op, dtype, words, folded);
-        words = folded;
-    }
     dispatch!(isa, _simd => specialised!(dtype, typed(op, words, totals)));
 }
 

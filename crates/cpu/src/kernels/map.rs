@@ -20,7 +20,7 @@ pub struct Piece {
 impl Piece {
     /// Dense values, or one for each row.
     pub fn dense(expr: &Expr, per_row: bool, isa: Isa) -> Piece {
-        let program = if per_row { Program::per_row(expr, isa) } else { Program::tiled(expr, isa) };
+        let program = Program::tiled(expr, per_row, isa);
         let pitch = if per_row { 1 } else { expr.width() };
         Piece { program, target: View::dense(&[expr.outer_dims(), &[pitch]].concat()), band: expr.rows(), pitch }
     }
@@ -31,7 +31,7 @@ impl Piece {
         while let Some((size, _)) = axes.next_if(|(_, stride)| **stride == band * pitch) {
             band *= size;
         }
-        Piece { program: Program::tiled(expr, isa), target: target.clone(), band, pitch }
+        Piece { program: Program::tiled(expr, false, isa), target: target.clone(), band, pitch }
     }
 
     /// Tiles down a band, and along a row.

@@ -117,14 +117,19 @@ fn tasks_for(expr: &Expr, threads: usize) -> usize {
 /// Copies words with the caller's vectors, which for short runs beats a call.
 #[inline(always)]
 fn copy(from: &[u32], to: &mut [u32]) {
-    let (Some(last), 16..256) = (from.last_chunk::<16>(), from.len()) else { return to.copy_from_slice(from) };
-    let end = to.len() - 16;
-    for at in (0..end).step_by(16) {
-        // The barrier keeps the loop from becoming a call again.
-        let at = std::hint::black_box(at);
-        to[at..at + 16].copy_from_slice(&from[at..at + 16]);
+    /// The first and the last `N`, which may overlap.
+    #[inline(always)]
+    fn both<const N: usize>(from: &[u32], to: &mut [u32]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..][..N].copy_from_slice(&from[last..]);
     }
-    to[end..].copy_from_slice(last);
+    match from.len() {
+        8..16 => both::<8>(from, to),
+        16..32 => both::<16>(from, to),
+        32..=64 => both::<32>(from, to),
+        _ => to.copy_from_slice(from),
+    }
 }
 
 /// Converts words from one type to another.

@@ -34,6 +34,7 @@ pub struct ReduceKernel {
 
 struct Pass {
     op: ReduceOp,
+    /// The values to fold, or along a row the fold of each stretch of them.
     values: Program,
     identity: u64,
 }
@@ -58,8 +59,12 @@ impl ReduceKernel {
         let (mut rest, mut passes) = (expr.clone(), Vec::new());
         for id in 0..rest.terms.len() {
             let TermOp::RowReduce(op, argument) = rest.terms[id].op else { continue };
-            let values = Expr { dims: rest.dims.clone(), terms: rest.terms[..=argument].to_vec() };
-            let values = if inner > 1 { lines.program(&transposed(&values), isa) } else { Program::new(&values, isa) };
+            let up_to = |last: usize| Expr { dims: rest.dims.clone(), terms: rest.terms[..=last].to_vec() };
+            let values = if inner > 1 {
+                lines.program(&transposed(&up_to(argument)), isa)
+            } else {
+                Program::folding(&up_to(id), isa)
+            };
             let (dtype, strides) = (rest.terms[id].dtype, View::dense(&[expr.outer_dims(), &[1]].concat()).strides);
             let offset = passes.len() * expr.rows() * 8 / dtype.size();
             rest.terms[id].op = TermOp::Load { input: shared, view: View { offset, strides } };

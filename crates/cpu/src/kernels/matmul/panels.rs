@@ -76,7 +76,7 @@ impl Panels {
             matrices.push(Matrix { input, first_panels: packing.first_panels(), packing, home });
         }
         let run = depth.div_ceil(depth.div_ceil(most_depths / CHUNK * CHUNK)).next_multiple_of(CHUNK);
-        Panels { a: Program::tiled(&matmul.a, isa), matrices, unpacked, shared_bytes, block_rows, run, isa }
+        Panels { a: Program::tiled(&matmul.a, false, isa), matrices, unpacked, shared_bytes, block_rows, run, isa }
     }
 
     fn padded_depth(&self) -> usize {

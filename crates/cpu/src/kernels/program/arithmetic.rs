@@ -1,5 +1,7 @@
 //! The terms that are functions of other terms.
 
+use std::ops::{BitXor, Mul};
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use tilewright_graph::{DType, TermOp};
 
@@ -20,11 +22,15 @@ pub fn apply(isa: Isa, op: &TermOp, [from, to]: [DType; 2], [a, b, c]: [&[u32]; 
     }
 }
 
+/// By arithmetic, since a choice between two loads would become a gather.
 #[inline(always)]
-fn select<T: Pod>(conditions: &[u32], then: &[u32], otherwise: &[u32], out: &mut [u32]) {
+fn select<T>(conditions: &[u32], then: &[u32], otherwise: &[u32], out: &mut [u32])
+where
+    T: Pod + From<bool> + Mul<Output = T> + BitXor<Output = T>,
+{
     let choices = cast_slice::<u32, T>(then).iter().zip(cast_slice(otherwise));
     for ((out, &condition), (&then, &otherwise)) in cast_slice_mut(out).iter_mut().zip(conditions).zip(choices) {
-        *out = if condition != 0 { then } else { otherwise };
+        *out = otherwise ^ (T::from(condition != 0) * (then ^ otherwise));
     }
 }
 

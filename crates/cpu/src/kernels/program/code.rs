@@ -2,15 +2,26 @@
 
 use tilewright_graph::{DType, Expr, TermOp, View};
 
+use super::chain::{BLOCK, Chain};
+use super::link::link;
+use crate::Isa;
+
 pub struct Code {
     /// The last one gives the result.
     pub instructions: Vec<Instruction>,
     pub slots: usize,
 }
 
+#[derive(PartialEq)]
+pub enum Action {
+    Term(TermOp),
+    /// Repeats each row's one value along the row.
+    Spread,
+    Chain(Chain),
+}
+
 pub struct Instruction {
-    /// What it computes, or `None` to repeat each row's one value along the row.
-    pub op: Option<TermOp>,
+    pub action: Action,
     pub dtype: DType,
     /// Earlier instructions.
     pub arguments: Vec<usize>,
@@ -18,11 +29,20 @@ pub struct Instruction {
     pub per_row: bool,
     /// Its view walks the whole space in order.
     pub is_dense: bool,
+    /// Only chains read it, and they take rows at any distance from each other.
+    pub feeds_chains: bool,
     pub slot: usize,
 }
 
+impl Instruction {
+    fn new(action: Action, dtype: DType, arguments: Vec<usize>) -> Instruction {
+        Instruction { action, dtype, arguments, per_row: false, is_dense: false, feeds_chains: false, slot: 0 }
+    }
+}
+
 impl Code {
-    pub fn new(expr: &Expr, per_row: bool) -> Code {
+    /// `per_row` leaves the result with one value for each row. Tiles have at most `height` rows.
+    pub fn new(expr: &Expr, per_row: bool, height: usize, isa: Isa) -> Code {
         let mut code = Code { instructions: Vec::new(), slots: 0 };
         let dense = View::dense(&expr.dims).strides;
         // Each term's instruction.
@@ -37,22 +57,36 @@ impl Code {
             if matches!(term.op, TermOp::RowReduce(..)) || !is_uniform && !matches!(term.op, TermOp::Gather { .. }) {
                 arguments.iter_mut().for_each(|at| *at = code.spread(*at));
             }
-            let (op, is_dense) = (Some(term.op.clone()), term.op.view().is_some_and(|view| view.strides == dense));
+            let is_dense = term.op.view().is_some_and(|view| view.strides == dense);
+            let instruction = Instruction::new(Action::Term(term.op.clone()), term.dtype, arguments);
             ids.push(code.instructions.len());
-            code.instructions.push(Instruction {
-                op,
-                dtype: term.dtype,
-                arguments,
-                per_row: is_uniform,
-                is_dense,
-                slot: 0,
-            });
+            code.instructions.push(Instruction { per_row: is_uniform, is_dense, ..instruction });
         }
         if !per_row {
             code.spread(code.instructions.len() - 1);
         }
-        code.assign_slots();
+        let by_row = height == 1 || expr.width() >= BLOCK;
+        if Chain::runs_on(isa.lanes()) {
+            link(&mut code.instructions, by_row);
+        }
+        code.assign_slots(by_row);
         code
+    }
+
+    /// The instructions that fill a whole tile of the scratch.
+    pub fn stored(&self) -> usize {
+        let is_stored = |it: &&Instruction| {
+            !it.per_row && (it.dtype.size() < 4 || !matches!(it.action, Action::Term(TermOp::Load { .. })))
+        };
+        self.instructions[..self.instructions.len() - 1].iter().filter(is_stored).count()
+    }
+
+    /// The scratch that chains need.
+    pub fn chain_words(&self) -> usize {
+        let words = |it: &Instruction| {
+            if let Action::Chain(chain) = &it.action { chain.scratch_words(it.arguments.len()) } else { 0 }
+        };
+        self.instructions.iter().map(words).max().unwrap_or(0)
     }
 
     pub fn result(&self) -> &Instruction {
@@ -61,17 +95,21 @@ impl Code {
 
     /// An instruction that has the values of the one at `at` in every column.
     fn spread(&mut self, at: usize) -> usize {
-        let Instruction { per_row: true, dtype, ref op, .. } = self.instructions[at] else { return at };
-        let (op, arguments) = if let Some(TermOp::Const(_)) = op { (op.clone(), Vec::new()) } else { (None, vec![at]) };
-        let is_same = |other: &Instruction| (&other.op, &other.arguments, other.dtype) == (&op, &arguments, dtype);
+        let Instruction { per_row: true, dtype, ref action, .. } = self.instructions[at] else { return at };
+        let (action, arguments) = match *action {
+            Action::Term(TermOp::Const(word)) => (Action::Term(TermOp::Const(word)), Vec::new()),
+            _ => (Action::Spread, vec![at]),
+        };
+        let is_same =
+            |other: &Instruction| (&other.action, &other.arguments, other.dtype) == (&action, &arguments, dtype);
         self.instructions.iter().position(|other| !other.per_row && is_same(other)).unwrap_or_else(|| {
-            self.instructions.push(Instruction { op, dtype, arguments, per_row: false, is_dense: false, slot: 0 });
+            self.instructions.push(Instruction::new(action, dtype, arguments));
             self.instructions.len() - 1
         })
     }
 
     /// Drops the instructions that nothing reads, and gives the others slots, reusing those that are done with.
-    fn assign_slots(&mut self) {
+    fn assign_slots(&mut self, by_row: bool) {
         let count = self.instructions.len();
         let mut last_use = vec![None; count];
         last_use[count - 1] = Some(count);
@@ -87,7 +125,11 @@ impl Code {
             }
             instruction.slot = free.pop().unwrap_or(self.slots);
             self.slots = self.slots.max(instruction.slot + 1);
-            instruction.arguments.iter_mut().for_each(|argument| *argument = renumbered[*argument]);
+            for argument in &mut instruction.arguments {
+                *argument = renumbered[*argument];
+                self.instructions[*argument].feeds_chains &= matches!(instruction.action, Action::Chain(_));
+            }
+            instruction.feeds_chains = by_row && at + 1 < count;
             renumbered[at] = self.instructions.len();
             self.instructions.push(instruction);
             let done = (0..at).filter(|&earlier| last_use[earlier] == Some(at));

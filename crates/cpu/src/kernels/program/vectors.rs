@@ -1,0 +1,76 @@
+//! Four vectors as one [`Real`], so that the long chains of an elementary function interleave.
+
+use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
+
+use fearless_simd::prelude::*;
+use tilewright_graph::math::Real;
+
+#[derive(Clone, Copy)]
+pub struct Floats<S: Simd>(pub S, pub [S::f32s; 4]);
+
+#[derive(Clone, Copy)]
+pub struct Words<S: Simd>(S, [S::u32s; 4]);
+
+/// An array of `$value` for each of these indices. A loop might not be unrolled, and would keep it out of registers.
+macro_rules! each {
+    ($i:ident in 4 => $value:expr) => { each!($i in [0 1 2 3] => $value) };
+    ($i:ident in 8 => $value:expr) => { each!($i in [0 1 2 3 4 5 6 7] => $value) };
+    ($i:ident in [$($index:literal)*] => $value:expr) => { [$({ let $i: usize = $index; $value }),*] };
+}
+pub(super) use each;
+
+macro_rules! operators {
+    ($($trait:ident::$method:ident($type:ident, $other:ident: $right:ty), $i:ident => $value:expr;)*) => {$(
+        impl<S: Simd> $trait<$right> for $type<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, $other: $right) -> Self {
+                $type(self.0, each!($i in 4 => self.1[$i].$method($value)))
+            }
+        }
+    )*};
+}
+
+operators! {
+    Mul::mul(Floats, other: Self), i => other.1[i];
+    Div::div(Floats, other: Self), i => other.1[i];
+    Add::add(Floats, other: f32), i => other;
+    BitXor::bitxor(Words, other: Self), i => other.1[i];
+    BitXor::bitxor(Words, other: u32), i => other;
+    Add::add(Words, other: Self), i => other.1[i];
+    Shl::shl(Words, other: Self), i => other.1[i];
+    Shr::shr(Words, other: Self), i => other.1[i];
+    Sub::sub(Words, other: Self), i => other.1[i];
+    BitAnd::bitand(Words, other: u32), i => other;
+    Shl::shl(Words, other: u32), i => other;
+    Shr::shr(Words, other: u32), i => other;
+}
+
+impl<S: Simd> Real for Floats<S> {
+    type Bits = Words<S>;
+
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        Floats(self.0, [S::f32s::splat(self.0, value); 4])
+    }
+    #[inline(always)]
+    fn fma(self, a: Self, b: Self) -> Self {
+        Floats(self.0, each!(i in 4 => self.1[i].mul_add_precise(a.1[i], b.1[i])))
+    }
+    #[inline(always)]
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        Floats(self.0, each!(i in 4 => self.1[i].simd_lt(limit.1[i]).select(then.1[i], otherwise.1[i])))
+    }
+    #[inline(always)]
+    fn if_nan(self, nan: Self, otherwise: Self) -> Self {
+        Floats(self.0, each!(i in 4 => self.1[i].is_nan().select(nan.1[i], otherwise.1[i])))
+    }
+    #[inline(always)]
+    fn bits_plus(self, add: u32) -> Words<S> {
+        Words(self.0, each!(i in 4 => self.1[i].bitcast::<S::u32s>() + add))
+    }
+    #[inline(always)]
+    fn from_bits_plus(bits: Words<S>, add: u32) -> Self {
+        Floats(bits.0, each!(i in 4 => (bits.1[i] + add).bitcast()))
+    }
+}
