@@ -3,6 +3,7 @@
 //! What outlives a tile is a *total*: a 64-bit value of the same kind, so a sum's error does not grow with its length.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use fearless_simd::prelude::*;
 use tilewright_graph::{DType, ReduceOp};
 
 use crate::isa::{Isa, dispatch};
@@ -140,7 +141,52 @@ pub fn rows(isa: Isa, op: ReduceOp, dtype: DType, words: &[u32], out: &mut [u32]
             *out = T::narrow(line(op, row));
         }
     }
-    dispatch!(isa, _simd => specialised!(dtype, typed(op, words, out)));
+    match (op, dtype.computed(), words.len() >= isa.lanes() * out.len()) {
+        (ReduceOp::Sum, DType::F32, true) => dispatch!(isa, simd => float_rows(simd, ReduceOp::Sum, words, out)),
+        (ReduceOp::Max, DType::F32, true) => dispatch!(isa, simd => float_rows(simd, ReduceOp::Max, words, out)),
+        _ => dispatch!(isa, _simd => specialised!(dtype, typed(op, words, out))),
+    }
+}
+
+/// The same for f32 sums and maxima of rows of at least one vector, which norms and softmax wait for.
+#[inline(always)]
+fn float_rows<S: Simd>(simd: S, op: ReduceOp, words: &[u32], out: &mut [u32]) {
+    let (lanes, len) = (S::f32s::LEN, words.len() / out.len());
+    let idle = S::f32s::splat(simd, if op == ReduceOp::Max { f32::NEG_INFINITY } else { 0.0 });
+    let is_new = S::u32s::from_fn(simd, |lane| lane as u32).simd_ge((lanes - len % lanes) as u32);
+    macro_rules! join {
+        ($a:expr, $b:expr) => {
+            if op == ReduceOp::Max { max::<S>($a, $b) } else { $a + $b }
+        };
+    }
+    for (out, row) in out.iter_mut().zip(cast_slice::<u32, f32>(words).chunks_exact(len)) {
+        let mut total = is_new.select(S::f32s::from_slice(simd, &row[len - lanes..]), idle);
+        for block in row.chunks(BLOCK) {
+            let (mut ways, mut groups) = ([idle; 4], block.chunks_exact(4 * lanes));
+            for group in groups.by_ref() {
+                for (i, way) in ways.iter_mut().enumerate() {
+                    *way = join!(*way, S::f32s::from_slice(simd, &group[i * lanes..][..lanes]));
+                }
+            }
+            for values in groups.remainder().chunks_exact(lanes) {
+                total = join!(total, S::f32s::from_slice(simd, values));
+            }
+            total = join!(total, join!(join!(ways[0], ways[1]), join!(ways[2], ways[3])));
+        }
+        *out = across::<S>(op, total).to_bits();
+    }
+}
+
+/// The larger of each pair, or NaN if either is.
+#[inline(always)]
+pub fn max<S: Simd>(a: S::f32s, b: S::f32s) -> S::f32s {
+    (b.simd_gt(a) | b.is_nan()).select(b, a)
+}
+
+/// The sum or the maximum of a vector's lanes.
+#[inline(always)]
+pub fn across<S: Simd>(op: ReduceOp, lanes: S::f32s) -> f32 {
+    if op == ReduceOp::Max && !lanes.is_nan().any_true() { lanes.reduce_max() } else { lanes.reduce_sum() }
 }
 
 /// Joins each line of `words` to `totals`, column by column. The last line may be short.

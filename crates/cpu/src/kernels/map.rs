@@ -48,23 +48,25 @@ impl Piece {
     }
 
     /// Stores the `task`th of `tasks` shares of the tiles.
-    pub fn run(&self, [task, tasks]: [usize; 2], io: &Io, to: Region, scratch: &mut [u32]) {
+    pub fn run(&self, [task, tasks]: [usize; 2], inputs: &[Region], to: Region, scratch: &mut [u32]) {
         let (Program { expr, height, stretch, .. }, [down, along]) = (&self.program, self.grid());
         for index in part(self.tiles(), tasks, task) {
             let (band, row, column) =
                 (index / along / down * self.band, index / along % down * height, index % along * stretch);
             let rows = band + row..band + self.band.min(row + height);
             // SAFETY: each tile belongs to one task, and pieces do not overlap.
-            unsafe { self.store(&Tile { rows, columns: column..expr.width().min(column + stretch) }, io, to, scratch) };
+            unsafe {
+                self.store(&Tile { rows, columns: column..expr.width().min(column + stretch) }, inputs, to, scratch)
+            };
         }
     }
 
     /// # Safety
     /// No other task of the phase touches the tile's place in `to`.
-    pub unsafe fn store(&self, tile: &Tile, io: &Io, to: Region, scratch: &mut [u32]) {
+    pub unsafe fn store(&self, tile: &Tile, inputs: &[Region], to: Region, scratch: &mut [u32]) {
         let first = self.target.position(self.program.expr.outer_dims(), tile.rows.start) + tile.columns.start;
         // SAFETY: the caller's.
-        unsafe { self.program.store((&io.inputs).into(), tile, scratch, to, [first, self.pitch]) };
+        unsafe { self.program.store(inputs.into(), tile, scratch, to, [first, self.pitch]) };
     }
 }
 
@@ -102,6 +104,6 @@ impl Kernel for MapKernel {
 
     fn run(&self, _: usize, task: usize, io: &Io, scratch: &mut Scratch) {
         let (piece, share) = self.tasks[task];
-        self.pieces[piece].run(share, io, io.outputs[0], scratch.block.as_mut());
+        self.pieces[piece].run(share, &io.inputs, io.outputs[0], scratch.block.as_mut());
     }
 }

@@ -16,14 +16,16 @@ mod softmax;
 mod sort;
 mod threshold;
 mod transpose;
+mod words;
 
 use std::ops::Range;
 
-use tilewright_graph::{DType, Engine, Error, Expr, Plan, Result, Role, Step, Tiling, Work, cast, ensure};
+use tilewright_graph::{Engine, Error, Expr, Plan, Result, Role, Step, Tiling, Work, ensure};
 
 use self::attention::AttentionKernel;
 pub use self::pack::Packing;
-use crate::isa::{Isa, dispatch};
+use self::words::{convert, copy, decode, store};
+use crate::Isa;
 use crate::memory::Region;
 use crate::pool::Scratch;
 
@@ -114,29 +116,6 @@ fn tasks_for(expr: &Expr, threads: usize) -> usize {
     (work / MIN_TASK).clamp(1, each * threads)
 }
 
-/// Copies words with the caller's vectors, which for short runs beats a call.
-#[inline(always)]
-fn copy(from: &[u32], to: &mut [u32]) {
-    /// The first and the last `N`, which may overlap.
-    #[inline(always)]
-    fn both<const N: usize>(from: &[u32], to: &mut [u32]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..][..N].copy_from_slice(&from[last..]);
-    }
-    match from.len() {
-        8..16 => both::<8>(from, to),
-        16..32 => both::<16>(from, to),
-        32..=64 => both::<32>(from, to),
-        _ => to.copy_from_slice(from),
-    }
-}
-
-/// Converts words from one type to another.
-fn convert(isa: Isa, from: DType, to: DType, out: &mut [u32], words: &[u32]) {
-    dispatch!(isa, _simd => cast(from, to, out, words));
-}
-
 /// The `index`th of `parts` nearly equal parts of `0..len`.
 fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     let edge = |index: usize| index * (len / parts) + index.min(len % parts);
@@ -158,14 +137,4 @@ fn carve<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u32], words: usize) -> &'a mu
 /// The room that [`carve`] uses for this many words.
 fn carved(words: usize) -> usize {
     words.next_multiple_of(16)
-}
-
-/// Stores words as elements of `dtype`, from the `first`th.
-///
-/// # Safety
-/// No other task of the phase touches those elements.
-unsafe fn store(isa: Isa, to: Region, dtype: DType, first: usize, words: &[u32]) {
-    // SAFETY: the caller's.
-    let bytes = unsafe { to.get_mut(first * dtype.size(), words.len() / dtype.words() * dtype.size()) };
-    dispatch!(isa, _simd => dtype.encode(words, bytes));
 }

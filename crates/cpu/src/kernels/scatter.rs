@@ -7,7 +7,7 @@ use super::fold::{Number, specialised};
 use super::lines::Lines;
 use super::map::Piece;
 use super::program::{Program, STRETCH, arithmetic};
-use super::{Io, Kernel, by_size, carve, convert, store};
+use super::{Io, Kernel, by_size, carve, convert, decode, store};
 use crate::Isa;
 use crate::memory::Region;
 use crate::pool::Scratch;
@@ -76,7 +76,7 @@ impl ScatterKernel {
         let (dtype, mut words) = (self.updates.expr.dtype(), updates);
         if let Some(op) = self.join {
             let (old, joined) = spare[..2 * updates.len()].split_at_mut(updates.len());
-            dtype.decode(to.get(first * dtype.size(), updates.len() / dtype.words() * dtype.size()), old);
+            decode(self.isa, dtype, to.get(first * dtype.size(), updates.len() / dtype.words() * dtype.size()), old);
             arithmetic::apply(self.isa, &TermOp::Binary(op.join(), 0, 0), [dtype; 2], [old, updates, &[]], joined);
             convert(self.isa, dtype.computed(), dtype, old, joined);
             words = old;
@@ -121,7 +121,7 @@ impl Kernel for ScatterKernel {
     fn run(&self, phase: usize, task: usize, io: &Io, scratch: &mut Scratch) {
         let (mut rest, to) = (scratch.block.as_mut(), io.outputs[0]);
         if phase == 0 {
-            return self.base.run([task, self.base_tasks], io, to, rest);
+            return self.base.run([task, self.base_tasks], &io.inputs, to, rest);
         }
         let (spare, for_indices) = (carve(&mut rest, 4 * STRETCH), carve(&mut rest, self.indices.scratch_words()));
         let (limit, inner) = (self.base.program.expr.dims[1], self.lines.inner);

@@ -15,7 +15,7 @@ use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, F32};
 use crate::kernels::softmax::Softmax;
 use crate::kernels::transpose::transpose;
-use crate::kernels::{carve, carved};
+use crate::kernels::{carve, carved, decode};
 
 /// Positions in a block.
 pub const BLOCK: usize = 64;
@@ -152,14 +152,21 @@ impl<'a> Workspace<'a> {
     /// Widens keys (`which` is 0) or values, `pitch` elements apart, into the block from position `first`.
     pub fn fill(&mut self, which: usize, first: usize, dtype: DType, rows: &[u8], pitch: usize) {
         #[inline(always)]
-        fn typed(dtype: DType, rows: &[u8], [dim, pitch]: [usize; 2], slots: &mut [[u32; CHUNK]]) {
+        fn typed(isa: Isa, dtype: DType, rows: &[u8], [dim, pitch]: [usize; 2], slots: &mut [[u32; CHUNK]]) {
             let (size, whole) = (dtype.size(), dim / CHUNK);
             for (position, row) in rows.chunks(pitch * size).enumerate() {
                 for chunk in 0..whole {
-                    dtype.decode(&row[chunk * CHUNK * size..][..CHUNK * size], &mut slots[chunk * BLOCK + position]);
+                    decode(
+                        isa,
+                        dtype,
+                        &row[chunk * CHUNK * size..][..CHUNK * size],
+                        &mut slots[chunk * BLOCK + position],
+                    );
                 }
                 if whole * CHUNK < dim {
-                    dtype.decode(
+                    decode(
+                        isa,
+                        dtype,
                         &row[whole * CHUNK * size..dim * size],
                         &mut slots[whole * BLOCK + position][..dim % CHUNK],
                     );
@@ -169,9 +176,9 @@ impl<'a> Workspace<'a> {
         let slots = &mut cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>().0[first..];
         let shape = [self.problem.dims[which], pitch];
         dispatch!(self.isa, _simd => match dtype {
-            DType::BF16 => typed(DType::BF16, rows, shape, slots),
-            DType::F16 => typed(DType::F16, rows, shape, slots),
-            _ => typed(DType::F32, rows, shape, slots),
+            DType::BF16 => typed(self.isa, DType::BF16, rows, shape, slots),
+            DType::F16 => typed(self.isa, DType::F16, rows, shape, slots),
+            _ => typed(self.isa, DType::F32, rows, shape, slots),
         });
     }
 

@@ -1,6 +1,6 @@
 //! Runs several 32-bit terms in one pass, with their values in registers.
 //!
-//! A chain is a program for a machine with one accumulator of eight vectors. Each step combines it with one operand,
+//! A chain is a program for a machine with one accumulator of eight or sixteen vectors. Each step combines it with one operand,
 //! which is a block of memory or one word, so the cost of decoding a step is shared by a whole block.
 
 use std::marker::PhantomData;
@@ -9,20 +9,25 @@ use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 use tilewright_graph::{ReduceOp, math};
 
-use super::vectors::{Floats, each};
+use super::vectors::{Floats, each, unrolled};
 use crate::isa::{Isa, dispatch};
+use crate::kernels::fold::{across, max};
 
 /// The most values in a block.
-pub const BLOCK: usize = 128;
+const BLOCK: usize = 256;
+/// Shorter rows would leave most of a block idle.
+pub const MIN_ROW: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
 pub enum Op {
     Load,
     /// Stores the accumulator as the nth temporary.
-    Keep(usize),
+    Keep(u32),
     Sqrt,
     Exp,
     Log,
+    RoundToBf16,
     ToFloat,
     Shl(u32),
     Shr(u32),
@@ -48,11 +53,12 @@ pub enum Op {
 }
 
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
 pub enum Operand {
     /// The nth of the temporaries, which come first, and the arguments.
-    Block(usize),
+    Block(u32),
     /// The same, for an argument with one value for each row.
-    PerRow(usize),
+    PerRow(u32),
     Word(u32),
 }
 
@@ -100,7 +106,7 @@ impl Chain {
     }
 
     pub fn scratch_words(&self, arguments: usize) -> usize {
-        (self.temporaries + arguments + 1) * BLOCK
+        (self.temporaries + arguments) * BLOCK
     }
 
     /// Computes a tile of `[rows, len]`.
@@ -122,7 +128,7 @@ impl Chain {
         let is_flat =
             self.fold.is_none() && sources[self.temporaries..].iter().all(|it| (it.pitch, it.step) == (len, 1));
         let shape = if is_flat { [1, rows * len] } else { [rows, len] };
-        // SAFETY: the scratch has a block for each source and one more, and the rest is the caller's.
+        // SAFETY: the scratch has a block for each source, and the rest is the caller's.
         unsafe { self.start(isa, &sources, shape, scratch, out) }
     }
 
@@ -143,148 +149,187 @@ impl Chain {
         if const { !Chain::runs_on(S::u32s::LEN) } {
             unreachable!("no chain is built for this instruction set");
         }
-        let (lanes, size, mut padded) = (S::u32s::LEN, 8 * S::u32s::LEN, Sources::new());
-        let identity = if self.fold == Some(ReduceOp::Max) { f32::NEG_INFINITY } else { 0.0 };
+        let (lanes, steps, fold, mut padded) = (S::u32s::LEN, &self.steps[..], self.fold, Sources::new());
+        let identity = if fold == Some(ReduceOp::Max) { f32::NEG_INFINITY } else { 0.0 };
         for row in 0..rows {
-            let mut total = S::f32s::splat(simd, identity);
-            for column in (0..len).step_by(size) {
-                let count = size.min(len - column);
-                if count < size {
-                    // SAFETY: as in `run`.
-                    unsafe { pad(sources, [row, column], count, scratch, &mut padded) };
-                }
+            let (mut total, mut column) = (S::f32s::splat(simd, identity), 0);
+            // With 32 registers, large blocks halve the cost of decoding.
+            while const { S::u32s::LEN == 16 || cfg!(target_arch = "aarch64") } && len - column >= 16 * lanes {
                 // SAFETY: every source has a whole block here.
-                let mut x =
-                    unsafe { self.block(simd, if count < size { &padded } else { sources }, [row, column], scratch) };
-                if count < size {
-                    // SAFETY: the last block of the scratch is no source.
-                    let last = unsafe { std::slice::from_raw_parts_mut(scratch.add(sources.len() * BLOCK), size) };
-                    each!(i in 8 => x[i].store_slice(&mut last[i * lanes..][..lanes]));
-                    if self.fold.is_none() {
-                        out[row * len + column..][..count].copy_from_slice(&last[..count]);
-                        continue;
-                    }
-                    last[count..].fill(identity.to_bits());
-                    x = each!(i in 8 => S::u32s::from_slice(simd, &last[i * lanes..][..lanes]));
+                let x = unsafe { block::<S, 16>(simd, steps, sources, [row, column], scratch) };
+                match fold {
+                    None => store::<S, 16>(&x, &mut out[row * len + column..]),
+                    Some(op) => total = join::<S, 16>(op, total, &x),
                 }
-                let f: [S::f32s; 8] = each!(i in 8 => x[i].bitcast());
-                match self.fold {
-                    None => {
-                        let out = &mut out[row * len + column..][..size];
-                        each!(i in 8 => x[i].store_slice(&mut out[i * lanes..][..lanes]));
-                    }
-                    Some(ReduceOp::Max) => {
-                        let f = each!(i in 4 => max::<S>(f[i], f[i + 4]));
-                        total = max::<S>(total, max::<S>(max::<S>(f[0], f[1]), max::<S>(f[2], f[3])));
-                    }
-                    Some(_) => total += ((f[0] + f[1]) + (f[2] + f[3])) + ((f[4] + f[5]) + (f[6] + f[7])),
-                }
+                column += 16 * lanes;
             }
-            match self.fold {
-                None => {}
-                Some(ReduceOp::Max) if !total.is_nan().any_true() => out[row] = total.reduce_max().to_bits(),
-                Some(_) => out[row] = total.reduce_sum().to_bits(),
+            while column < len {
+                // The last block of a row overlaps the one before it, unless there is none.
+                let (size, is_short) = (8 * lanes, len < 8 * lanes);
+                let start = column.min(len.saturating_sub(size));
+                if is_short {
+                    // SAFETY: as in `run`.
+                    unsafe { pad(sources, row, len, scratch, &mut padded) };
+                }
+                // SAFETY: every source now has a whole block here.
+                let mut x = unsafe {
+                    block::<S, 8>(simd, steps, if is_short { &padded } else { sources }, [row, start], scratch)
+                };
+                match fold {
+                    None if is_short => {
+                        let mut words = [0; BLOCK / 2];
+                        store::<S, 8>(&x, &mut words);
+                        out[row * len..][..len].copy_from_slice(&words[..len]);
+                    }
+                    None => store::<S, 8>(&x, &mut out[row * len + start..]),
+                    Some(op) => {
+                        if len - column < size {
+                            let (places, idle) =
+                                (S::u32s::from_fn(simd, |i| i as u32), S::u32s::splat(simd, identity.to_bits()));
+                            unrolled!(i < 8 => {
+                                let past = places + ((start + i * lanes) as u32).wrapping_sub(column as u32);
+                                x[i] = past.simd_lt((len - column) as u32).select(x[i], idle)
+                            });
+                        }
+                        total = join::<S, 8>(op, total, &x);
+                    }
+                }
+                column += size;
+            }
+            if let Some(op) = fold {
+                out[row] = across::<S>(op, total).to_bits();
             }
         }
     }
+}
 
-    /// Takes one block through the steps.
-    #[inline(always)]
-    unsafe fn block<S: Simd>(
-        &self,
-        simd: S,
-        sources: &[Source],
-        [row, column]: [usize; 2],
-        scratch: *mut u32,
-    ) -> [S::u32s; 8] {
-        let (lanes, zero, one) = (S::u32s::LEN, S::u32s::splat(simd, 0), S::u32s::splat(simd, 1));
-        let mut x = [zero; 8];
-        macro_rules! fetch {
-            ($operand:expr) => {
-                if let Operand::Block(index) = $operand {
-                    // SAFETY: the caller's.
-                    let words = unsafe { std::slice::from_raw_parts(sources[index].at(row, column), 8 * lanes) };
-                    each!(i in 8 => S::u32s::from_slice(simd, &words[i * lanes..][..lanes]))
-                } else {
-                    let word = match $operand {
-                        Operand::Word(word) => word,
-                        // SAFETY: the caller's.
-                        Operand::PerRow(index) | Operand::Block(index) => unsafe { *sources[index].at(row, 0) },
-                    };
-                    [S::u32s::splat(simd, word); 8]
-                }
-            };
-        }
-        for &(op, operand) in &self.steps {
-            macro_rules! zip {
-                ($type:ident, |$a:ident, $b:ident| $value:expr) => {{
-                    let y = fetch!(operand);
-                    each!(i in 8 => {
-                        let ($a, $b): (S::$type, S::$type) = (x[i].bitcast(), y[i].bitcast());
-                        ($value).bitcast()
-                    })
-                }};
-            }
-            macro_rules! function {
-                ($function:path) => {{
-                    let low = $function(Floats(simd, each!(i in 4 => x[i].bitcast())));
-                    let high = $function(Floats(simd, each!(i in 4 => x[i + 4].bitcast())));
-                    each!(i in 8 => [low.1, high.1][i / 4][i % 4].bitcast())
-                }};
-            }
-            x = match op {
-                Op::Load => fetch!(operand),
-                Op::Keep(index) => {
-                    // SAFETY: each temporary has a block of the scratch.
-                    let out = unsafe { std::slice::from_raw_parts_mut(scratch.add(index * BLOCK), 8 * lanes) };
-                    each!(i in 8 => x[i].store_slice(&mut out[i * lanes..][..lanes]));
-                    x
-                }
-                Op::Sqrt => each!(i in 8 => x[i].bitcast::<S::f32s>().sqrt().bitcast()),
-                Op::Exp => function!(math::exp),
-                Op::Log => function!(math::log),
-                Op::ToFloat => each!(i in 8 => x[i].to_float::<S::f32s>().bitcast()),
-                Op::Shl(bits) => each!(i in 8 => x[i] << bits),
-                Op::Shr(bits) => each!(i in 8 => x[i] >> bits),
-                Op::Add => zip!(f32s, |a, b| a + b),
-                Op::Sub => zip!(f32s, |a, b| a - b),
-                Op::SubFrom => zip!(f32s, |a, b| b - a),
-                Op::Mul => zip!(f32s, |a, b| a * b),
-                Op::Div => zip!(f32s, |a, b| a / b),
-                Op::DivInto => zip!(f32s, |a, b| b / a),
-                Op::Max => zip!(f32s, |a, b| max::<S>(a, b)),
-                Op::Min => zip!(f32s, |a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
-                Op::Lt => zip!(f32s, |a, b| a.simd_lt(b).select(one, zero)),
-                Op::Eq => zip!(f32s, |a, b| a.simd_eq(b).select(one, zero)),
-                Op::WordAdd => zip!(u32s, |a, b| a + b),
-                Op::WordMul => zip!(u32s, |a, b| a * b),
-                Op::And => zip!(u32s, |a, b| a & b),
-                Op::Or => zip!(u32s, |a, b| a | b),
-                Op::Xor => zip!(u32s, |a, b| a ^ b),
-                Op::Select(otherwise) => {
-                    let (then, otherwise) = (fetch!(operand), fetch!(otherwise));
-                    each!(i in 8 => x[i].simd_eq(zero).select(otherwise[i], then[i]))
-                }
-            };
-        }
-        x
-    }
+/// The accumulator, of which the first `N` vectors are in use.
+type Held<S> = [<S as Simd>::u32s; 16];
+
+#[inline(always)]
+fn store<S: Simd, const N: usize>(x: &Held<S>, out: &mut [u32]) {
+    let (lanes, out) = (S::u32s::LEN, &mut out[..N * S::u32s::LEN]);
+    unrolled!(i < N => x[i].store_slice(&mut out[i * lanes..][..lanes]));
 }
 
 #[inline(always)]
-fn max<S: Simd>(a: S::f32s, b: S::f32s) -> S::f32s {
-    (a.simd_gt(b) | a.is_nan()).select(a, b)
+fn join<S: Simd, const N: usize>(op: ReduceOp, total: S::f32s, x: &Held<S>) -> S::f32s {
+    let mut f: [S::f32s; 4] = each!(i => x[i].bitcast());
+    if op == ReduceOp::Max {
+        unrolled!(i < N => if i >= 4 { f[i % 4] = max::<S>(f[i % 4], x[i].bitcast()) });
+        max::<S>(total, max::<S>(max::<S>(f[0], f[1]), max::<S>(f[2], f[3])))
+    } else {
+        unrolled!(i < N => if i >= 4 { f[i % 4] += x[i].bitcast::<S::f32s>() });
+        total + ((f[0] + f[1]) + (f[2] + f[3]))
+    }
 }
 
-/// Makes `padded` the same sources for the last `count` columns of a row, copied to the scratch to have whole blocks.
-#[inline(never)]
-unsafe fn pad<'a>(
-    sources: &[Source<'a>],
+/// Takes one block of `N` vectors through the steps.
+///
+/// # Safety
+/// Each source has a whole block at this place, or one word for the row, and the scratch has the temporaries.
+#[inline(always)]
+unsafe fn block<S: Simd, const N: usize>(
+    simd: S,
+    steps: &[(Op, Operand)],
+    sources: &[Source],
     [row, column]: [usize; 2],
-    count: usize,
     scratch: *mut u32,
-    padded: &mut Sources<'a>,
-) {
+) -> Held<S> {
+    let (lanes, zero, one) = (S::u32s::LEN, S::u32s::splat(simd, 0), S::u32s::splat(simd, 1));
+    let mut x = [zero; 16];
+    // Evaluates `$statement` for each vector `$i` with `$y` as the operand's.
+    macro_rules! with {
+        ($operand:expr, $i:ident, $y:ident => $statement:expr) => {
+            if let Operand::Block(index) = $operand {
+                // SAFETY: the caller's.
+                let words = unsafe { std::slice::from_raw_parts(sources[index as usize].at(row, column), N * lanes) };
+                unrolled!($i < N => {
+                    let $y = S::u32s::from_slice(simd, &words[$i * lanes..][..lanes]);
+                    $statement
+                });
+            } else {
+                let $y = S::u32s::splat(simd, match $operand {
+                    Operand::Word(word) => word,
+                    // SAFETY: the caller's.
+                    Operand::PerRow(index) | Operand::Block(index) => unsafe { *sources[index as usize].at(row, 0) },
+                });
+                unrolled!($i < N => $statement);
+            }
+        };
+    }
+    for &(op, operand) in steps {
+        macro_rules! zip {
+            ($type:ident, |$a:ident, $b:ident| $value:expr) => {
+                with!(operand, i, y => {
+                    let ($a, $b): (S::$type, S::$type) = (x[i].bitcast(), y.bitcast());
+                    x[i] = ($value).bitcast()
+                })
+            };
+        }
+        macro_rules! function {
+            ($function:path) => {
+                unrolled!(group in [0 1 2 3] < N / 4 => {
+                    let y = $function(Floats(simd, each!(i => x[4 * group + i].bitcast())));
+                    each!(i => x[4 * group + i] = y.1[i].bitcast());
+                })
+            };
+        }
+        match op {
+            Op::Load => with!(operand, i, y => x[i] = y),
+            // SAFETY: the caller's.
+            Op::Keep(index) => store::<S, N>(&x, unsafe {
+                std::slice::from_raw_parts_mut(scratch.add(index as usize * BLOCK), N * lanes)
+            }),
+            Op::Sqrt => unrolled!(i < N => x[i] = x[i].bitcast::<S::f32s>().sqrt().bitcast()),
+            Op::Exp => function!(math::exp),
+            Op::Log => function!(math::log),
+            Op::RoundToBf16 => function!(math::round_to_bf16),
+            Op::ToFloat => unrolled!(i < N => x[i] = x[i].to_float::<S::f32s>().bitcast()),
+            Op::Shl(bits) => unrolled!(i < N => x[i] <<= bits),
+            Op::Shr(bits) => unrolled!(i < N => x[i] >>= bits),
+            Op::Add => zip!(f32s, |a, b| a + b),
+            Op::Sub => zip!(f32s, |a, b| a - b),
+            Op::SubFrom => zip!(f32s, |a, b| b - a),
+            Op::Mul => zip!(f32s, |a, b| a * b),
+            Op::Div => zip!(f32s, |a, b| a / b),
+            Op::DivInto => zip!(f32s, |a, b| b / a),
+            Op::Max => zip!(f32s, |a, b| max::<S>(b, a)),
+            Op::Min => zip!(f32s, |a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
+            Op::Lt => zip!(f32s, |a, b| a.simd_lt(b).select(one, zero)),
+            Op::Eq => zip!(f32s, |a, b| a.simd_eq(b).select(one, zero)),
+            Op::WordAdd => zip!(u32s, |a, b| a + b),
+            Op::WordMul => zip!(u32s, |a, b| a * b),
+            Op::And => zip!(u32s, |a, b| a & b),
+            Op::Or => zip!(u32s, |a, b| a | b),
+            Op::Xor => zip!(u32s, |a, b| a ^ b),
+            Op::Select(otherwise) => {
+                // A single word is read again and again from `first`.
+                let (mut first, mut step) = ([0; 16], 0);
+                let start = match otherwise {
+                    Operand::Block(index) => {
+                        step = lanes;
+                        sources[index as usize].at(row, column)
+                    }
+                    _ => {
+                        with!(otherwise, i, y => if i == 0 { y.store_slice(&mut first[..lanes]) });
+                        first.as_ptr()
+                    }
+                };
+                with!(operand, i, then => {
+                    // SAFETY: this is in the caller's block, or it is `first`.
+                    let otherwise = S::u32s::from_slice(simd, unsafe { std::slice::from_raw_parts(start.add(i * step), lanes) });
+                    x[i] = x[i].simd_eq(zero).select(otherwise, then)
+                })
+            }
+        }
+    }
+    x
+}
+
+/// Makes `padded` the same sources for a short row, copied to the scratch to have whole blocks.
+#[inline(never)]
+unsafe fn pad<'a>(sources: &[Source<'a>], row: usize, len: usize, scratch: *mut u32, padded: &mut Sources<'a>) {
     padded.clear();
     padded.extend(sources.iter().enumerate().map(|(index, source)| {
         if source.step == 0 {
@@ -293,7 +338,7 @@ unsafe fn pad<'a>(
         // SAFETY: the source covers the row, and has a block of the scratch.
         unsafe {
             let block = scratch.add(index * BLOCK);
-            block.copy_from_nonoverlapping(source.at(row, column), count);
+            block.copy_from_nonoverlapping(source.at(row, 0), len);
             Source::fixed(block)
         }
     }));

@@ -2,7 +2,7 @@
 
 use tilewright_graph::{DType, Expr, TermOp, View};
 
-use super::chain::{BLOCK, Chain};
+use super::chain::{Chain, MIN_ROW};
 use super::link::link;
 use crate::Isa;
 
@@ -65,7 +65,7 @@ impl Code {
         if !per_row {
             code.spread(code.instructions.len() - 1);
         }
-        let by_row = height == 1 || expr.width() >= BLOCK;
+        let by_row = height == 1 || expr.width() >= MIN_ROW;
         if Chain::runs_on(isa.lanes()) {
             link(&mut code.instructions, by_row);
         }

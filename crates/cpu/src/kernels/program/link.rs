@@ -1,6 +1,6 @@
 //! Finds the instructions that can run as chains.
 
-use tilewright_graph::DType::{F32, U32};
+use tilewright_graph::DType::{BF16, F32, U32};
 use tilewright_graph::{BinaryOp, ReduceOp, TermOp, UnaryOp};
 
 use super::chain::{Chain, Op, Operand};
@@ -25,6 +25,9 @@ pub fn link(instructions: &mut [Instruction], by_row: bool) {
     }
     for last in (0..instructions.len()).rev().filter(|&at| groups[at] == Some(at)) {
         let members: Vec<usize> = (0..=last).filter(|&at| groups[at] == Some(last)).collect();
+        if members.len() == 1 && fold(&instructions[last]).is_some() {
+            continue;
+        }
         let (chain, arguments) = assemble(instructions, &members, by_row);
         (instructions[last].action, instructions[last].arguments) = (Action::Chain(chain), arguments);
     }
@@ -54,6 +57,7 @@ fn step(instructions: &[Instruction], at: usize) -> Option<(Op, u32)> {
         (TermOp::Unary(UnaryOp::Exp, _), _) => Op::Exp,
         (TermOp::Unary(UnaryOp::Log, _), _) => Op::Log,
         (TermOp::Cast(_), U32) if *dtype == F32 => Op::ToFloat,
+        (TermOp::Cast(_), F32) if *dtype == BF16 => Op::RoundToBf16,
         (TermOp::Select(..), _) => Op::Select(Operand::Word(0)),
         (TermOp::Binary(op, ..), _) => match (op, from, &instructions[arguments[1]].action) {
             (BinaryOp::Add, F32, _) => Op::Add,
@@ -115,10 +119,10 @@ fn assemble(instructions: &[Instruction], members: &[usize], by_row: bool) -> (C
                 })
         };
         match (kept.iter().position(|&member| member == at), &instructions[at].action) {
-            (Some(temporary), _) => Operand::Block(temporary),
+            (Some(temporary), _) => Operand::Block(temporary as u32),
             (_, Action::Term(TermOp::Const(word))) => Operand::Word(*word as u32),
-            (_, Action::Spread) if by_row => Operand::PerRow(index(instructions[at].arguments[0])),
-            _ => Operand::Block(index(at)),
+            (_, Action::Spread) if by_row => Operand::PerRow(index(instructions[at].arguments[0]) as u32),
+            _ => Operand::Block(index(at) as u32),
         }
     };
     let mut steps = Vec::new();
@@ -129,7 +133,9 @@ fn assemble(instructions: &[Instruction], members: &[usize], by_row: bool) -> (C
             [other] => (op, operand(other)),
             _ => (op, Operand::Word(word)),
         }));
-        steps.extend(kept.iter().position(|member| member == at).map(|index| (Op::Keep(index), Operand::Word(0))));
+        steps.extend(
+            kept.iter().position(|member| member == at).map(|index| (Op::Keep(index as u32), Operand::Word(0))),
+        );
     }
     (Chain { steps, temporaries: kept.len(), fold: fold(&instructions[members[members.len() - 1]]) }, arguments)
 }

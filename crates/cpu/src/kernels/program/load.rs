@@ -5,7 +5,7 @@ use tilewright_graph::DType;
 
 use crate::isa::{Isa, dispatch};
 use crate::kernels::transpose::transpose;
-use crate::kernels::{by_size, copy};
+use crate::kernels::{by_size, copy, decode};
 use crate::memory::Region;
 
 /// Lines that are shorter than this are read an element at a time.
@@ -85,7 +85,7 @@ pub fn elements(isa: Isa, from: Region, dtype: DType, walk: Walk, spare: &mut [u
         return dispatch!(isa, _simd => {
             for (line, out) in out.chunks_exact_mut(walk.len * dtype.words()).enumerate() {
                 let bytes = &bytes[line * walk.pitch * size..][..walk.len * size];
-                if size >= 4 { copy(cast_slice(bytes), out) } else { dtype.decode(bytes, out) }
+                if size >= 4 { copy(cast_slice(bytes), out) } else { decode(isa, dtype, bytes, out) }
             }
         });
     }
@@ -107,7 +107,7 @@ fn widened(isa: Isa, dtype: DType, spare: &mut [u32], out: &mut [u32], collect: 
     }
     let bytes = &mut cast_slice_mut(spare)[..out.len() * dtype.size()];
     collect(bytes);
-    dispatch!(isa, _simd => dtype.decode(bytes, out));
+    dispatch!(isa, _simd => decode(isa, dtype, bytes, out));
 }
 
 /// What a gather reads.

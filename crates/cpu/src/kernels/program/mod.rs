@@ -60,9 +60,9 @@ pub struct Sources<'a> {
     pub products: (&'a [u32], [usize; 2]),
 }
 
-impl<'a> From<&'a Vec<Region>> for Sources<'a> {
-    fn from(inputs: &'a Vec<Region>) -> Self {
-        Sources { inputs, products: (&[], [0; 2]) }
+impl<'a, T: AsRef<[Region]> + ?Sized> From<&'a T> for Sources<'a> {
+    fn from(inputs: &'a T) -> Self {
+        Sources { inputs: inputs.as_ref(), products: (&[], [0; 2]) }
     }
 }
 

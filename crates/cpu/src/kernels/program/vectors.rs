@@ -11,13 +11,25 @@ pub struct Floats<S: Simd>(pub S, pub [S::f32s; 4]);
 #[derive(Clone, Copy)]
 pub struct Words<S: Simd>(S, [S::u32s; 4]);
 
-/// An array of `$value` for each of these indices. A loop might not be unrolled, and would keep it out of registers.
+/// An array of `$value` for four indices.
 macro_rules! each {
-    ($i:ident in 4 => $value:expr) => { each!($i in [0 1 2 3] => $value) };
-    ($i:ident in 8 => $value:expr) => { each!($i in [0 1 2 3 4 5 6 7] => $value) };
+    ($i:ident => $value:expr) => { each!($i in [0 1 2 3] => $value) };
     ($i:ident in [$($index:literal)*] => $value:expr) => { [$({ let $i: usize = $index; $value }),*] };
 }
-pub(super) use each;
+
+/// `$statement` for each index below a constant. A loop might stay a loop, and keep its arrays out of registers.
+macro_rules! unrolled {
+    ($i:ident < $count:expr => $statement:expr) => {
+        unrolled!($i in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] < $count => $statement)
+    };
+    ($i:ident in [$($index:literal)*] < $count:expr => $statement:expr) => {{
+        $(if const { $index < $count } {
+            let $i: usize = $index;
+            $statement;
+        })*
+    }};
+}
+pub(super) use {each, unrolled};
 
 macro_rules! operators {
     ($($trait:ident::$method:ident($type:ident, $other:ident: $right:ty), $i:ident => $value:expr;)*) => {$(
@@ -25,7 +37,7 @@ macro_rules! operators {
             type Output = Self;
             #[inline(always)]
             fn $method(self, $other: $right) -> Self {
-                $type(self.0, each!($i in 4 => self.1[$i].$method($value)))
+                $type(self.0, each!($i => self.1[$i].$method($value)))
             }
         }
     )*};
@@ -55,22 +67,22 @@ impl<S: Simd> Real for Floats<S> {
     }
     #[inline(always)]
     fn fma(self, a: Self, b: Self) -> Self {
-        Floats(self.0, each!(i in 4 => self.1[i].mul_add_precise(a.1[i], b.1[i])))
+        Floats(self.0, each!(i => self.1[i].mul_add_precise(a.1[i], b.1[i])))
     }
     #[inline(always)]
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
-        Floats(self.0, each!(i in 4 => self.1[i].simd_lt(limit.1[i]).select(then.1[i], otherwise.1[i])))
+        Floats(self.0, each!(i => self.1[i].simd_lt(limit.1[i]).select(then.1[i], otherwise.1[i])))
     }
     #[inline(always)]
     fn if_nan(self, nan: Self, otherwise: Self) -> Self {
-        Floats(self.0, each!(i in 4 => self.1[i].is_nan().select(nan.1[i], otherwise.1[i])))
+        Floats(self.0, each!(i => self.1[i].is_nan().select(nan.1[i], otherwise.1[i])))
     }
     #[inline(always)]
     fn bits_plus(self, add: u32) -> Words<S> {
-        Words(self.0, each!(i in 4 => self.1[i].bitcast::<S::u32s>() + add))
+        Words(self.0, each!(i => self.1[i].bitcast::<S::u32s>() + add))
     }
     #[inline(always)]
     fn from_bits_plus(bits: Words<S>, add: u32) -> Self {
-        Floats(bits.0, each!(i in 4 => (bits.1[i] + add).bitcast()))
+        Floats(bits.0, each!(i => (bits.1[i] + add).bitcast()))
     }
 }
