@@ -62,6 +62,19 @@ struct Seen {
     ends: [u32; MAX_WIDTH],
 }
 
+impl Seen {
+    /// The weighted sums of `ROWS` of a value's elements, for when one that is hidden may be infinite or NaN: a weight
+    /// of zero does not remove that.
+    #[cold]
+    fn weigh<const ROWS: usize>(&self, values: &[f32], weights: &[f32], width: usize) -> [[f32; MAX_WIDTH]; ROWS] {
+        let sum = |row: usize, query: usize| {
+            let positions = self.starts[query] as usize..self.ends[query] as usize;
+            positions.map(|position| values[position * CHUNK + row] * weights[position * width + query]).sum()
+        };
+        std::array::from_fn(|row| std::array::from_fn(|query| if query < width { sum(row, query) } else { 0.0 }))
+    }
+}
+
 /// A task's arrays. Heads are padded to whole chunks.
 pub struct Workspace<'a> {
     problem: &'a Problem,
@@ -261,7 +274,19 @@ impl<'a> Workspace<'a> {
         let decay = [S::f32s::from_slice(simd, &decay[..lanes]), S::f32s::from_slice(simd, &decay[lanes..width])];
         for (tile, out) in self.sums.chunks_exact_mut(ROWS * width).enumerate() {
             let values = &self.cached[1][tile * ROWS / CHUNK * BLOCK * CHUNK + tile * ROWS % CHUNK..];
-            let sums = micro::multiply::<S, F32, ROWS, true, false>(simd, values, CHUNK * CHUNK, cast_slice(scores));
+            let mut sums =
+                micro::multiply::<S, F32, ROWS, true, false>(simd, values, CHUNK * CHUNK, cast_slice(scores));
+            let mut all = sums[0];
+            for sum in &sums[1..] {
+                all = [all[0] + sum[0], all[1] + sum[1]];
+            }
+            if (all[0] + all[1]).is_nan().any_true() {
+                let exact: [_; ROWS] = seen.weigh(values, scores, width);
+                for (sum, exact) in sums.iter_mut().zip(&exact) {
+                    *sum =
+                        [S::f32s::from_slice(simd, &exact[..lanes]), S::f32s::from_slice(simd, &exact[lanes..width])];
+                }
+            }
             for (i, (sum, out)) in sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).enumerate() {
                 S::f32s::from_slice(simd, out).mul_add(decay[i % 2], *sum).store_slice(out);
             }
@@ -297,12 +322,16 @@ impl<'a> Workspace<'a> {
             (queries.max[query], queries.total[query]) = (softmax.max, softmax.total);
 
             for (out, values) in self.sums[query * padded_value..][..padded_value].chunks_exact_mut(CHUNK).zip(values) {
+                let ((values, last_values), (weights, last_weights)) =
+                    (values[start..seen].as_chunks::<WAYS>(), scores[start..seen].as_chunks::<WAYS>());
                 let mut sums = [zero; WAYS];
-                for first in (0..seen).step_by(WAYS) {
+                for (values, weights) in values.iter().zip(weights) {
                     for way in 0..WAYS {
-                        sums[way] =
-                            f32x16::load_array_ref(simd, &values[first + way]).mul_add(scores[first + way], sums[way]);
+                        sums[way] = f32x16::load_array_ref(simd, &values[way]).mul_add(weights[way], sums[way]);
                     }
+                }
+                for (value, &weight) in last_values.iter().zip(last_weights) {
+                    sums[0] = f32x16::load_array_ref(simd, value).mul_add(weight, sums[0]);
                 }
                 f32x16::from_slice(simd, out)
                     .mul_add(decay, (sums[0] + sums[1]) + (sums[2] + sums[3]))
