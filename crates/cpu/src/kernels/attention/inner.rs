@@ -199,8 +199,11 @@ impl<'a> Workspace<'a> {
     pub fn absorb(&mut self, queries: &mut Queries, positions: Range<usize>) {
         let len = positions.len();
         // What lies past them gets no weight, but NaN times zero is not zero.
-        for chunk in
-            self.cached.iter_mut().flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK)).filter(|_| len % CHUNK > 0)
+        for chunk in self
+            .cached
+            .iter_mut()
+            .flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK))
+            .filter(|_| !len.is_multiple_of(CHUNK))
         {
             chunk[len * CHUNK..len.next_multiple_of(CHUNK) * CHUNK].fill(0.0);
         }
