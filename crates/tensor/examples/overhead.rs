@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use tilewright_tensor::{Device, Result, Sampling, Tensor, compile};
 
+type Build<'a> = &'a (dyn Fn(&Tensor) -> Tensor + Sync);
+
 /// The median microseconds of one call, over batches of them.
 fn microseconds<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
     let mut times = Vec::new();
@@ -21,7 +23,7 @@ fn main() -> Result<()> {
     let device = Device::open(std::env::args().nth(1).as_deref().unwrap_or("cpu").parse()?, None)?;
     let (x, gain) = (Tensor::uniform([1, 64], 1).to(&device)?, Tensor::uniform([64], 2).to(&device)?);
     let sampling = Sampling { temperature: 0.8, top_k: 5, top_p: 0.9, min_p: 0.1, ..Sampling::default() };
-    let graphs: [(&str, &(dyn Fn(&Tensor) -> Tensor + Sync)); 7] = [
+    let graphs: [(&str, Build); 7] = [
         ("x + x", &|x| x + x),
         ("softmax", &|x| x.softmax(-1)),
         ("RMSNorm", &|x| x.rms_norm(&gain, 1e-5)),

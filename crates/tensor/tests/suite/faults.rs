@@ -137,8 +137,9 @@ fn a_tensor_outlives_its_cuda_handle() {
 
 #[test]
 fn long_chains_are_evaluated_and_dropped_on_a_small_stack() {
-    let chain = |len, link: fn(Tensor) -> Tensor| (0..len).fold(floats(&[3.0]), |x, _| link(x));
-    let links: [(usize, fn(Tensor) -> Tensor); 4] = [
+    type Link = fn(Tensor) -> Tensor;
+    let chain = |len, link: Link| (0..len).fold(floats(&[3.0]), |x, _| link(x));
+    let links: [(usize, Link); 4] = [
         (300_000, |x| -x),
         (300_000, |x| x.reshape(if x.rank() == 1 { &[1, 1][..] } else { &[1] })),
         (30_000, |x| (-x).into_weight()),
