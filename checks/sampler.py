@@ -17,7 +17,8 @@ for line in sys.stdin:
         *([hf.TopPLogitsWarper(top_p)] if top_p < 1 else []),
         hf.MinPLogitsWarper(min_p),
     ]
-    theirs = hf.LogitsProcessorList(processors)(torch.tensor([history]), torch.tensor([logits]))
+    # In f32, dividing by the temperature can make a tie of two logits that differ.
+    theirs = hf.LogitsProcessorList(processors)(torch.tensor([history]), torch.tensor([logits]).double()).float()
     # Infinities must match, so the kept sets are equal.
     torch.testing.assert_close(torch.tensor([ours]), theirs)
     cases += 1
