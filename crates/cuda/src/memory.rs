@@ -1,11 +1,11 @@
 //! Pooled device memory. All work is on one stream, so a freed block can be handed out again at once.
 
-use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tilewright_graph::{ALIGNMENT, Error, Result, ensure};
 use tilewright_kernel::Residence;
 
@@ -21,7 +21,7 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct Idle {
-    blocks: HashMap<usize, Vec<CUdeviceptr>>,
+    blocks: FxHashMap<usize, Vec<CUdeviceptr>>,
     bytes: usize,
 }
 

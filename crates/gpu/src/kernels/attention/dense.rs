@@ -99,8 +99,9 @@ impl<'a> Dense<'a> {
         [Some(attend), teams.join_splits(site)].into_iter().flatten().collect()
     }
 
-    /// Redoes the queries that tensor cores have flagged. Each head has `per_head` flags, of sixteen queries each.
-    pub fn repair(&self, site: &Site, flags: Region, per_head: usize) -> Result<Recipe> {
+    /// Redoes the queries that tensor cores have flagged. Each head has `per_head` runs of sixteen queries, each with a
+    /// flag for each split.
+    pub fn repair(&self, site: &Site, flags: Region, per_head: usize, splits: u32) -> Result<Recipe> {
         let teams = self.teams(site)?.with_splits(1);
         site.kernel("attention_repair", teams.threads, Sizes::Variable, |f| {
             let (k, count, flags) = (f.k, self.heads * per_head, f.region(flags, DType::U32, Usage::READ));
@@ -112,7 +113,8 @@ impl<'a> Dense<'a> {
             k.wait();
             k.repeat(k.block(), f.variable_size(count), f.variable_size(blocks), |index| {
                 let first = index % per_head * 16;
-                k.repeat(first, (first + flags.get(index) * 16).min(queries), 1, |query| {
+                let any = flags.load(index * splits, splits, None).into_iter().fold(k.uint(0), |any, flag| any | flag);
+                k.repeat(first, (first + any * 16).min(queries), 1, |query| {
                     self.attend(f, teams, index / per_head * queries + query, k.uint(0));
                     k.barrier();
                 });

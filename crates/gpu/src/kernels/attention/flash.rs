@@ -31,25 +31,22 @@ pub struct Grid<'a> {
     tile: [u32; 2],
     /// Blocks that share a tile's keys, when tiles are too few to fill the device.
     splits: usize,
-    /// With planes, a flag for each warp; with splits, each block's partial softmaxes.
-    scratch: Region,
+    /// With splits, each block's partial softmaxes; with planes, a flag for each of its warps.
+    partials: Option<Region>,
+    flags: Option<Region>,
 }
 
 impl<'a> Grid<'a> {
-    /// `scratch` has not been used yet.
-    pub fn new(site: &Site, dense: &'a Dense<'a>, tile: [u32; 2], scratch: &mut Region) -> Self {
-        let mut grid = Grid { dense, tile, splits: 1, scratch: Region::default() };
-        if dense.dtype() == DType::F32 {
-            grid.scratch = scratch.next(4 * dense.heads * grid.warps_per_head());
-        } else {
-            let most = (site.capabilities.processors as usize / grid.blocks()).min(dense.keys / 256);
-            grid.splits = 1 << most.clamp(1, MAX_SPLITS).ilog2();
-            grid.scratch = scratch.next(if grid.splits > 1 {
-                4 * dense.work.q.rows() * grid.splits * (dense.dims[1] + 2)
-            } else {
-                0
-            });
-        }
+    /// `scratch` has not been used yet. A multiprocessor holds `resident` blocks.
+    pub fn new(site: &Site, dense: &'a Dense<'a>, tile: [u32; 2], resident: usize, scratch: &mut Region) -> Self {
+        let mut grid = Grid { dense, tile, splits: 1, partials: None, flags: None };
+        let most =
+            (resident * site.capabilities.processors as usize / grid.blocks()).min(dense.keys / (2 * tile[1]) as usize);
+        grid.splits = 1 << most.clamp(1, MAX_SPLITS).ilog2();
+        grid.partials =
+            (grid.splits > 1).then(|| scratch.next(4 * dense.work.q.rows() * grid.splits * (dense.dims[1] + 2)));
+        grid.flags =
+            (dense.dtype() == DType::F32).then(|| scratch.next(4 * dense.heads * grid.warps_per_head() * grid.splits));
         grid
     }
 
@@ -65,15 +62,11 @@ impl<'a> Grid<'a> {
         self.dense.heads * self.tiles() * self.splits
     }
 
-    /// The launch that joins splits or redoes what planes could not, if either is needed.
-    pub fn last_launch(&self, site: &Site) -> Option<Result<Recipe>> {
-        match self.dense.teams(site) {
-            Ok(_) if self.dense.dtype() == DType::F32 => {
-                Some(self.dense.repair(site, self.scratch, self.warps_per_head()))
-            }
-            Ok(teams) => teams.with_splits(self.splits as u32).join_splits(site),
-            Err(error) => Some(Err(error)),
-        }
+    /// The launches that join splits and redo what planes could not, where those are needed.
+    pub fn last_launches(&self, site: &Site) -> Vec<Result<Recipe>> {
+        let join = self.dense.teams(site).map(|teams| teams.with_splits(self.splits as u32).join_splits(site));
+        let repair = self.flags.map(|flags| self.dense.repair(site, flags, self.warps_per_head(), self.splits as u32));
+        join.unwrap_or_else(|error| Some(Err(error))).into_iter().chain(repair).collect()
     }
 
     /// This block's share. Within a section of heads the last queries go first: they see the most keys.
@@ -232,12 +225,12 @@ impl<'k> Softmax<'_, 'k> {
         let totals = [0, 1].map(|row| k.all_reduce(4, [self.totals[row].get()], |a, b| [a[0] + b[0]])[0]);
         let locate =
             |down: Val<'k>| (head * scores.queries + self.first + down, (self.first + down).lt(scores.queries));
-        if dense.dtype() == DType::F32 {
-            let index = head * f.variable_size(grid.warps_per_head()) + self.first / 16;
-            planes::flag(f, f.region(grid.scratch, DType::U32, Usage::WRITE), index, sums.iter().copied());
+        if let Some(flags) = grid.flags {
+            let index = (head * f.variable_size(grid.warps_per_head()) + self.first / 16) * grid.splits as u32 + split;
+            planes::flag(f, f.region(flags, DType::U32, Usage::WRITE), index, sums.iter().copied());
         }
-        if grid.splits > 1 {
-            let scratch = f.region(grid.scratch, DType::F32, Usage::WRITE);
+        if let Some(partials) = grid.partials {
+            let scratch = f.region(partials, DType::F32, Usage::WRITE);
             let store = |down, at: Val<'k>, value, live: Val<'k>| {
                 let (row, is_real) = locate(down);
                 scratch.store((row * grid.splits as u32 + split) * (dim + 2) + at, &[value], Some(is_real & live));
@@ -261,7 +254,7 @@ impl<'k> Softmax<'_, 'k> {
         let shares = totals.map(|total| total.equals(0.0).select(0.0, k.float(1.0) / total));
         let results: Vec<_> =
             sums.iter().enumerate().map(|(i, &sum)| (sum * shares[half(i)]).cast(dense.dtype())).collect();
-        for run in fragment::runs(k, &results, vector_width(&dense.work.v, 4)) {
+        for run in fragment::runs(k, &results, vector_width(&dense.work.v, 16 / dense.dtype().size())) {
             let (row, is_real) = locate(run.row);
             f.output(0, dense.dtype()).store(row * dim + run.column, &run.values, Some(is_real & run.column.lt(dim)));
         }

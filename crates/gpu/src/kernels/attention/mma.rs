@@ -27,7 +27,8 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
     if device.matrix < needed || value_dim > 256 || bytes > device.shared_bytes {
         return None;
     }
-    let grid = Grid::new(site, dense, [QUERIES, keys], &mut Region::default());
+    let grid =
+        Grid::new(site, dense, [QUERIES, keys], (device.shared_bytes / bytes).min(2) as usize, &mut Region::default());
     let attend = site.kernel("attention_mma", 2 * QUERIES, Sizes::Variable, |f| {
         let (k, block) = (f.k, grid.block(f));
         let [q, key, value] = [0, 1, 2].map(|i| {
@@ -62,5 +63,5 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
         softmax.finish();
         grid.blocks()
     });
-    Some([Some(attend), grid.last_launch(site)].into_iter().flatten().collect())
+    Some(std::iter::once(attend).chain(grid.last_launches(site)).collect())
 }

@@ -37,7 +37,7 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
         ((device.shared_bytes / (2 * planes) - 512 - tile[0] * dims[0]) / (tile[1] * (dims[0] + dims[1]))).min(2);
 
     let mut scratch = Region::default();
-    let grid = Grid::new(site, dense, tile, &mut scratch);
+    let grid = Grid::new(site, dense, tile, 1, &mut scratch);
     let sources = dense.operands.each_ref().map(|operand| Source::new(operand, dtype, &mut scratch));
     let attend = site.kernel("attention_wgmma", 2 * tile[0] + GROUP, Sizes::Variable, |f| {
         let (block, [q, k, v]) = (grid.block(f), &sources);
@@ -57,7 +57,7 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
         softmax.finish();
         grid.blocks()
     });
-    Some([Source::copies(site, &sources), Some(attend), grid.last_launch(site)].into_iter().flatten().collect())
+    Some(Source::copies(site, &sources).into_iter().chain([attend]).chain(grid.last_launches(site)).collect())
 }
 
 struct Pipeline<'a, 'k> {

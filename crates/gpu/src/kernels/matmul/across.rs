@@ -28,9 +28,12 @@ pub fn offers(problem: &Problem) -> Vec<([u32; 2], Cost)> {
     // A matrix that is stored the other way round costs a sector for each element.
     let bytes = f64::from(LANES * vector)
         * problem.b.iter().map(|b| if b.is_transposed() { b.dtype.size() as f64 } else { 32.0 }).sum::<f64>();
-    let busy = (bytes / 14.0).max(f64::from(LANES * (vector + 2)) * (problem.m * problem.b.len()) as f64 / 64.0);
-    let alone = 1000.0 / f64::from(depths * THREADS / LANES);
-    vec![([problem.m as u32, LANES * vector], Cost { busy, alone, fixed: 1500.0, resident: 4, extra: 0.0 })]
+    let per_depth = (bytes / 20.0).max(f64::from(LANES * (vector + 2)) * (problem.m * problem.b.len()) as f64 / 100.0);
+    let (slab, fixed) = (depths * THREADS / LANES, 400.0 * problem.m as f64);
+    vec![(
+        [problem.m as u32, LANES * vector],
+        Cost { slab, per_depth, per_store: 0.25, per_slab: 700.0, fixed, resident: 4, extra: 0.0 },
+    )]
 }
 
 pub fn build(job: &Job) -> Result<Recipe> {

@@ -1,16 +1,19 @@
 //! Chooses a branch's engine, tile and split of the depth, by a model of their cost in cycles.
+//!
+//! Its constants are a fit to the times of every choice on fifty shapes, on an H100.
 
 use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Tiling};
 use tilewright_kernel::{Capabilities, MatrixUnit};
 
 use super::{across, fma, mma, streaming, wgmma};
+use crate::kernels::loader::vector_width;
 use crate::kernels::tiles::operand::Operand;
 use crate::kernels::tiles::planes::{Planes, common_type};
 
 /// A split of the depth is a multiple of every engine's slab.
 const SPLIT_UNIT: usize = 64;
 /// The cycles that one more launch adds.
-pub const LAUNCH: f64 = 2200.0;
+pub const LAUNCH: f64 = 1400.0;
 
 /// One branch of a matmul, as an engine sees it.
 pub struct Problem<'a> {
@@ -35,10 +38,13 @@ pub struct Choice {
 
 /// What one tile costs an engine, in cycles of a multiprocessor.
 pub struct Cost {
-    /// For each depth: when other blocks hide all waiting, and when the block is alone.
-    pub busy: f64,
-    pub alone: f64,
-    /// To start and to store.
+    /// The depth that it takes at once.
+    pub slab: u32,
+    /// Work, which blocks on one multiprocessor do in turn: for each depth, and for each store of a thread.
+    pub per_depth: f64,
+    pub per_store: f64,
+    /// Waiting, which they do together: for each slab, and to start and end.
+    pub per_slab: f64,
     pub fixed: f64,
     /// Blocks that fit on a multiprocessor together.
     pub resident: usize,
@@ -119,17 +125,23 @@ impl<'a> Problem<'a> {
     }
 
     fn cycles(&self, choice: Choice, cost: &Cost, processors: usize) -> f64 {
-        let (each, depth) = (self.items(choice).div_ceil(processors), self.depth_per_split(choice.splits) as f64);
-        let busy = each as f64 * (depth * cost.busy + cost.fixed / cost.resident as f64);
-        let waiting = each.div_ceil(cost.resident) as f64 * (depth * cost.alone + cost.fixed);
-        // Partial sums are written and read again, at some 16 bytes a cycle.
-        let partials = (choice.splits * self.outputs() * self.b.len()) as f64 / (2 * processors) as f64;
-        busy.max(waiting) + cost.extra + if choice.splits > 1 { LAUNCH + partials } else { 0.0 }
+        let (each, is_split) = (self.items(choice).div_ceil(processors), choice.splits > 1);
+        let slabs = self.depth_per_split(choice.splits).min(self.k).div_ceil(cost.slab as usize) as f64;
+        let stores = f64::from(choice.tile[0] * choice.tile[1] / self.vector(choice));
+        let work = each as f64 * (slabs * f64::from(cost.slab) * cost.per_depth + stores * cost.per_store);
+        let waiting = each.div_ceil(cost.resident) as f64 * (slabs * cost.per_slab + cost.fixed);
+        let partials = (choice.splits * self.outputs() * self.b.len()) as f64 / (7 * processors) as f64;
+        work + waiting + cost.extra + if is_split { LAUNCH + partials } else { 0.0 }
+    }
+
+    /// The most neighbouring columns that a thread should store at once.
+    pub fn vector(&self, choice: Choice) -> u32 {
+        let epilogue = &self.branch.epilogue;
+        vector_width(epilogue, if epilogue.dtype().size() < 4 && choice.splits == 1 { 8 } else { 4 })
     }
 
     pub fn choose(&self, device: Capabilities) -> Result<Choice> {
         let Tiling { engine: required, tile: pinned } = self.matmul.tiling;
-        let (forced, pinned) = (pinned.map_or(0, |t| t[0] / 1000), pinned.map(|t| [t[0] % 1000, t[1]])); // TUNING
         let engines = [Engine::Streaming, Engine::Wgmma, Engine::Mma, Engine::Fma].into_iter();
         let offers = engines
             .flat_map(|engine| self.offers(engine, device).into_iter().map(move |(tile, cost)| (engine, tile, cost)));
@@ -138,19 +150,14 @@ impl<'a> Problem<'a> {
             required.is_none_or(|required| required == *engine)
                 && pinned.is_none_or(|pinned| pinned == tile.map(|side| side as usize))
         });
-        let splits =
-            [1, 2, 4, 8, 16, 32].into_iter().filter(|&splits| (splits - 1) * self.depth_per_split(splits) < self.k);
+        let splits = [1, 2, 3, 4, 6, 8, 12, 16, 32]
+            .into_iter()
+            .filter(|&splits| (splits - 1) * self.depth_per_split(splits) < self.k);
         let priced = allowed.flat_map(|(engine, tile, cost)| {
             let choices = splits.clone().map(|splits| Choice { engine: *engine, tile: *tile, splits });
             choices.map(|choice| (choice, self.cycles(choice, cost, device.processors as usize)))
         });
-        let priced = priced.filter(|(choice, _)| forced == 0 || forced == choice.splits); // TUNING
-        let best = priced.min_by(|a, b| a.1.total_cmp(&b.1)).inspect(|(c, cycles)| {
-            // TUNING
-            if std::env::var("TW_SAY").is_ok() {
-                eprintln!("{:?} {:?} {} {:.0}", c.engine, c.tile, c.splits, cycles)
-            } // TUNING
-        }); // TUNING
+        let best = priced.min_by(|a, b| a.1.total_cmp(&b.1));
         best.map(|(choice, _)| choice).ok_or_else(|| {
             let wanted = [
                 required.map(|engine| format!(" on the {engine:?} engine")),

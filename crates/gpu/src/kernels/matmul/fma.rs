@@ -34,13 +34,14 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
         let (depth, rows, columns) = (slab_depth(tile, matrices), tile[0] / SIDE, tile[1] / SIDE * matrices as u32);
         let fits =
             rows * columns <= 64 && problem.total(tile, |_, rows| 4 * depth * pitch(rows)) <= device.shared_bytes;
-        // Multiply-adds share the issue slots with loads from shared memory and with staging.
-        let busy = f64::from(2 * rows * columns + 4 * (rows + columns) + 4);
+        let loads = problem.total(tile, |operand, rows| rows / operand.vector());
+        // Multiply-adds take turns with loads from shared memory and with staging.
+        let per_depth =
+            1.6 * f64::from(rows * columns) + 4.0 * f64::from(rows + columns) + 0.1 * f64::from(loads) + 2.0;
         let resident = if rows * columns > 16 { 2 } else { 4 };
-        let alone = 1.15 * busy + 700.0 / f64::from(depth);
         fits.then_some((
             tile,
-            Cost { busy, alone, fixed: 2000.0 + f64::from(40 * rows * columns), resident, extra: 0.0 },
+            Cost { slab: depth, per_depth, per_store: 0.25, per_slab: 280.0, fixed: 500.0, resident, extra: 0.0 },
         ))
     };
     tiles.into_iter().filter_map(offer).collect()
@@ -97,7 +98,7 @@ fn multiply<'k>(f: &Frame<'k>, job: &Job, item: Item<'k>) {
         slabs.iter().zip(next).for_each(|(slab, values)| slab.stage(values));
     });
 
-    let vector = job.vector().min(b[0].each) as usize;
+    let vector = job.vector().min(b[0].each.min(4)) as usize;
     let places = (0..a.each).flat_map(|i| (0..b[0].each).step_by(vector).map(move |j| (i, j)));
     let results = places.map(|(i, j)| {
         let products = sums[i as usize].iter().map(|sums| values(&sums[j as usize..][..vector])).collect();
@@ -129,7 +130,15 @@ impl<'f, 'k> Slab<'f, 'k> {
         [rows, depth]: [u32; 2],
     ) -> Self {
         let (run, shared) = (operand.vector().min(rows * depth / THREADS), f.k.shared(DType::F32, depth * pitch(rows)));
-        let pieces = pieces(f, operand.as_stored(rows, depth), run);
+        let pieces = if operand.is_transposed() {
+            pieces(f, (depth, rows), run)
+        } else {
+            // Sixteen depths of many rows at a time, since deeper runs of few rows would share banks.
+            let folded = pieces(f, (rows * depth / 16, 16), run).into_iter();
+            folded
+                .map(|piece| Piece { line: piece.line % rows, along: piece.line / rows * 16 + piece.along, ..piece })
+                .collect()
+        };
         Slab { operand, reader: operand.reader(f, batch), pieces, shared, first, lane, each: rows / SIDE, run }
     }
 

@@ -5,7 +5,7 @@ use tilewright_kernel::{Usage, Val};
 
 use super::choice::{Choice, Problem};
 use crate::kernels::frame::Region;
-use crate::kernels::loader::{Loader, vector_width};
+use crate::kernels::loader::Loader;
 use crate::kernels::number::Elements;
 use crate::kernels::tiles::{fragment, planes};
 use crate::kernels::{Frame, Recipe, Site, Sizes};
@@ -83,9 +83,8 @@ impl<'a> Job<'a> {
         Item { index, batch, row: (band + within % height) * rows, column: within / height * columns, depths, split }
     }
 
-    /// The most neighbouring columns, up to four, that a thread should hand over at once.
     pub fn vector(&self) -> u32 {
-        vector_width(&self.branch().epilogue, 4)
+        self.problem.vector(self.choice)
     }
 
     /// Runs the epilogue and stores, or stores partial sums. What lies outside the output is dropped.
@@ -135,10 +134,12 @@ impl<'a> Job<'a> {
         let pieces = (0u32..)
             .step_by(16)
             .zip(sums)
-            .flat_map(|(down, matrices)| (0..matrices[0].len()).step_by(8).map(move |at| (down, matrices, at)));
+            .flat_map(|(down, matrices)| (0..matrices[0].len()).step_by(16).map(move |at| (down, matrices, at)));
         let runs = pieces.flat_map(|(down, matrices, at)| {
-            let runs: Vec<_> =
-                matrices.iter().map(|sums| fragment::runs(f.k, &sums[at..at + 8], self.vector())).collect();
+            let runs: Vec<_> = matrices
+                .iter()
+                .map(|sums| fragment::runs(f.k, &sums[at..sums.len().min(at + 16)], self.vector()))
+                .collect();
             (0..runs[0].len()).map(move |i| Sums {
                 row: row + runs[0][i].row + down,
                 column: column + runs[0][i].column + 2 * at as u32,

@@ -9,6 +9,7 @@ use tilewright_kernel::Capabilities;
 use super::choice::{Cost, LAUNCH, Problem};
 use super::job::Job;
 use crate::kernels::tiles::fragment::values;
+use crate::kernels::tiles::planes::Planes;
 use crate::kernels::tiles::staged::{self, Staged};
 use crate::kernels::{Recipe, Sizes};
 
@@ -25,19 +26,13 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
         let (depth, sums) = (slab_depth(problem, tile), tile[0] * tile[1] * problem.b.len() as u32 / (32 * WARPS));
         let bytes = problem.total(tile, |operand, rows| Staged::bytes(operand, problem.dtype(), [rows, depth]));
         let multiplying =
-            f64::from(tile[0] * tile[1]) * problem.products() as f64 / (0.6 * f64::from(device.matrix_rate));
-        let staging = problem.total(tile, |operand, rows| {
-            rows * (if operand.dtype == problem.dtype() { 4 } else { 16 } + 16 / operand.vector())
-        });
-        let busy = multiplying + f64::from(staging) / 128.0;
+            f64::from(tile[0] * tile[1]) * problem.products() as f64 / (0.5 * f64::from(device.matrix_rate));
+        let planes = problem.total(tile, |operand, rows| rows * Planes::of(operand.dtype, problem.dtype()).count);
+        let per_depth = multiplying
+            + 0.035 * f64::from(planes)
+            + 0.1 * f64::from(problem.total(tile, |operand, rows| rows / operand.vector()));
         let (resident, extra) = (if sums > 32 { 1 } else { 2 }, if problem.is_split() { LAUNCH } else { 0.0 });
-        let cost = Cost {
-            busy,
-            alone: 1.1 * busy + 600.0 / f64::from(depth),
-            fixed: 2500.0 + f64::from(40 * sums),
-            resident,
-            extra,
-        };
+        let cost = Cost { slab: depth, per_depth, per_store: 0.45, per_slab: 350.0, fixed: 450.0, resident, extra };
         (sums <= 64 && bytes <= device.shared_bytes).then_some((tile, cost))
     };
     [[128, 128], [64, 128], [128, 64], [64, 64], [32, 128], [32, 64]].into_iter().filter_map(offer).collect()

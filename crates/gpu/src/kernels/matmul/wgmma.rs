@@ -33,26 +33,22 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
     let copies = problem.operands().filter(|operand| !Source::is_direct(operand, problem.dtype())).map(|operand| {
         let matrices: usize = operand.batch.iter().filter(|axis| axis.stride > 0).map(|axis| axis.size).product();
         let bytes = operand.dtype.size() + 2 * Planes::of(operand.dtype, problem.dtype()).count as usize;
-        (matrices * operand.rows.size * operand.depth.size * bytes) as f64 / f64::from(11 * device.processors)
+        (matrices * operand.rows.size * operand.depth.size * bytes) as f64 / f64::from(13 * device.processors)
     });
     let extra = copies.reduce(|a, b| a + b).map_or(0.0, |copying| LAUNCH + copying)
         + if problem.is_split() { LAUNCH } else { 0.0 };
     let offer = |tile: [u32; 2]| {
         let sums = tile[1] / 2 * problem.b.len() as u32;
-        let multiplying = f64::from(tile[0] * tile[1]) * problem.products() as f64 / f64::from(device.matrix_rate);
-        // Narrow products wait for shared memory, and small tiles for L2.
-        let reading = f64::from(tile[0] / GROUP_ROWS * (GROUP_ROWS + tile[1])) * problem.products() as f64 / 56.0;
-        let busy = multiplying.max(reading).max(f64::from(stage_bytes(problem, tile) / SLAB) / 45.0);
-        let cost = Cost {
-            busy,
-            alone: busy,
-            fixed: 1200.0 + f64::from(sums * tile[0] / 6),
-            resident: 1,
-            extra: extra + 1500.0,
-        };
+        let multiplying =
+            0.82 * f64::from(tile[0] * tile[1]) * problem.products() as f64 / f64::from(device.matrix_rate);
+        let per_depth = multiplying + f64::from(stage_bytes(problem, tile) / SLAB) / 144.0;
+        let cost = Cost { slab: SLAB, per_depth, per_store: 0.7, per_slab: 45.0, fixed: 1000.0, resident: 1, extra };
         (sums << u32::from(problem.is_split()) <= 128 && stages(problem, tile, device) >= 2).then_some((tile, cost))
     };
-    [[128, 256], [128, 128], [64, 256], [128, 64], [64, 128], [64, 64]].into_iter().filter_map(offer).collect()
+    [[128, 256], [128, 192], [128, 128], [64, 256], [128, 64], [64, 128], [64, 64]]
+        .into_iter()
+        .filter_map(offer)
+        .collect()
 }
 
 pub fn build(job: &Job) -> Result<Vec<Recipe>> {
