@@ -38,7 +38,7 @@ pub fn build(site: &Site, dense: &Dense) -> Option<Result<Vec<Recipe>>> {
 
     let mut scratch = Region::default();
     let grid = Grid::new(site, dense, tile, 1, &mut scratch);
-    let sources = dense.operands.each_ref().map(|operand| Source::new(operand, dtype, &mut scratch));
+    let sources = dense.operands.each_ref().map(|operand| Source::new(operand, dtype, 1, &mut scratch));
     let attend = site.kernel("attention_wgmma", 2 * tile[0] + GROUP, Sizes::Variable, |f| {
         let (block, [q, k, v]) = (grid.block(f), &sources);
         let tiles = [q.tiles(f, [tile[0], dims[0]]), k.tiles(f, [tile[1], dims[0]]), v.tiles(f, [dims[1], tile[1]])];

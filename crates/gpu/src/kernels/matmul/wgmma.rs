@@ -53,8 +53,12 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
 
 pub fn build(job: &Job) -> Result<Vec<Recipe>> {
     let (problem, tile, device, mut scratch) = (&job.problem, job.choice.tile, job.site.capabilities, job.scratch);
-    let sources: Vec<_> =
-        problem.operands().map(|operand| Source::new(operand, problem.dtype(), &mut scratch)).collect();
+    let reads = [problem.n.div_ceil(tile[1] as usize), problem.m.div_ceil(tile[0] as usize)];
+    let sources = problem.operands().enumerate().map(|(index, operand)| {
+        // Beside f32, 16-bit operands are weights, which are read where they are if they can be.
+        Source::new(operand, problem.dtype(), if problem.is_split() { 1 } else { reads[index.min(1)] }, &mut scratch)
+    });
+    let sources: Vec<_> = sources.collect();
     let blocks = job.items().min(device.processors as usize);
 
     let product = job.site.kernel("matmul_wgmma", (tile[0] / GROUP_ROWS + 1) * GROUP, Sizes::Variable, |f| {

@@ -30,19 +30,23 @@ impl Source {
             && (lines.stride > 0 || lines.size == 1)
     }
 
-    pub fn new(operand: &Operand, dtype: DType, scratch: &mut Region) -> Source {
+    /// `reads` is how many blocks read each tile. Lines that straddle sectors are so slow to read that a copy pays if
+    /// there are many.
+    pub fn new(operand: &Operand, dtype: DType, reads: usize, scratch: &mut Region) -> Source {
         let mut source = Source { operand: operand.clone(), planes: Planes::of(operand.dtype, dtype), copy: None };
-        source.copy = (!Source::is_direct(operand, dtype))
-            .then(|| scratch.next(2 * source.copied().iter().map(|axis| axis.size).product::<usize>()));
+        let straddles = reads >= 24 && !operand.aligns_to(16) && operand.rows.size.min(operand.depth.size) >= 256;
+        let matrices = source.copied()[3];
+        source.copy = (straddles || !Source::is_direct(operand, dtype)).then(|| scratch.next(2 * matrices.size * matrices.stride));
         source
     }
 
-    /// The copy's axes: along padded lines, across them, planes, and matrices that differ.
+    /// The copy's axes: along lines, across them, planes, and matrices that differ. Lines start on cache lines.
     fn copied(&self) -> [Axis; 4] {
         let (lines, along) = self.operand.as_stored(self.operand.rows, self.operand.depth);
-        let matrices = distinct(&self.operand).iter().map(|axis| axis.size).product();
+        let pitch = along.size.next_multiple_of(along.size.next_power_of_two().clamp(8, TileMap::LINE as usize));
+        let (planes, matrices) = (self.planes.count as usize, distinct(&self.operand).iter().map(|axis| axis.size).product());
         let mut stride = 1;
-        [along.size.next_multiple_of(8), lines.size, self.planes.count as usize, matrices].map(|size| {
+        [pitch, lines.size, planes, matrices].map(|size| {
             stride *= size;
             Axis { size, stride: stride / size }
         })
