@@ -97,6 +97,9 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 }
 
+/// The launches of one run, and its outputs.
+type Run<D> = (Vec<Launch<D>>, Vec<Binding<D>>);
+
 /// A plan with its kernels.
 pub(crate) struct Compiled<D: Driver> {
     pub context: Arc<Context<D>>,
@@ -139,8 +142,8 @@ impl<D: Driver> Compiled<D> {
         Ok(launches.collect())
     }
 
-    /// The launches of one run, and its outputs: those given, then new ones.
-    fn prepare(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<(Vec<Launch<D>>, Vec<Binding<D>>)> {
+    /// A run whose outputs are those given, then new ones.
+    fn prepare(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Run<D>> {
         let bindings =
             |buffers: &[Buffer]| buffers.iter().map(|buffer| binding(buffer).cloned()).collect::<Result<Vec<_>>>();
         let mut outputs = bindings(into)?;

@@ -62,7 +62,7 @@ impl Tensor {
         self.scatter_with(None, axis, indices, updates.into())
     }
 
-    /// Like [`Tensor::scatter`], but adds the updates, in their order, so every run gives the same bits.
+    /// Like [`Tensor::scatter`], but adds the updates, in a fixed order, so every run on a device gives the same bits.
     #[track_caller]
     pub fn scatter_add(&self, axis: isize, indices: &Tensor, updates: impl Into<Operand>) -> Tensor {
         self.scatter_with(Some(ReduceOp::Sum), axis, indices, updates.into())

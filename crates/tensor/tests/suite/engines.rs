@@ -56,30 +56,30 @@ pub fn required() -> Vec<(Engine, Tensor)> {
             [136, 264, if engine == Wgmma { 584 } else { 72 }],
         );
     }
+    // An operand whose lines straddle sectors, and which enough tiles read for a copy to pay.
+    add(Tiling { engine: Some(Wgmma), tile: Some([64, 256]) }, (F16, F16), [1480, 264, 264]);
     for (dtype, size) in [(F32, [1, 200, 300]), (BF16, [8, 136, 64]), (F16, [3, 33, 1200]), (BF16, [2, 64, 9])] {
         (0..4).for_each(|_| add(on(Streaming), (F32, dtype), size));
     }
     cases
 }
 
-/// Evaluates a product, unless the device says that it has no such engine or tile.
-fn served(device: &Device, engine: Engine, product: &Tensor) -> Option<Vec<f64>> {
+/// A product and its reference, unless the device says that it has no such engine or tile.
+fn served(device: &Device, engine: Engine, product: &Tensor) -> Option<[Vec<f64>; 2]> {
     match device.engines(&[product]) {
         Ok(engines) => assert_eq!(engines, [engine]),
-        Err(error) if error.to_string().contains("it offers") || device.name() == "cpu" && engine != Simd => {
-            return None;
-        }
+        Err(error) if ["it offers", "the CPU has no"].iter().any(|why| error.to_string().contains(why)) => return None,
         Err(error) => panic!("{product:?} on {engine:?}: {error}"),
     }
+    let want = reference(&[product]).unwrap().remove(0);
     device.eval(&[product]).unwrap_or_else(|error| panic!("{product:?} on {engine:?} of {device:?}: {error}"));
-    Some(values(product))
+    Some([values(product), want])
 }
 
 fn every_engine_matches_the_reference(device: &Device) {
     let mut ran = Vec::new();
     for (index, (engine, product)) in required().iter().enumerate() {
-        let want = reference(&[product]).unwrap().remove(0);
-        if let Some(got) = served(device, *engine, product) {
+        if let Some([got, want]) = served(device, *engine, product) {
             assert_close(
                 &format!("case {index}, {product:?} on {engine:?} of {device:?}"),
                 &got,
@@ -100,7 +100,7 @@ fn engines_agree_with_each_other(device: &Device) {
     let (x, weights) = (integers(F32, &[4, 4, 200], 1), integers(BF16, &[2, 72, 200], 2));
     let results = ENGINES.map(|engine| served(device, engine, &x.mixed_matmul(&weights, on(engine))));
     let want = values(&x.mixed_matmul(&weights, Tiling::default()));
-    assert!(results.iter().any(Option::is_some) && results.iter().flatten().all(|got| *got == want));
+    assert!(results.iter().any(Option::is_some) && results.iter().flatten().all(|[got, _]| *got == want));
 }
 
 fn extreme_values_stay_intact(device: &Device) {
@@ -124,8 +124,9 @@ fn extreme_values_stay_intact(device: &Device) {
             for b in [padded(&columns), padded(&columns[..3])] {
                 let product =
                     padded(&[row]).matmul_with(&b.cast(dtype).to(device).unwrap().transpose(0, 1), on(engine));
-                let want = values(&product);
-                for (got, want) in served(device, engine, &product).into_iter().flatten().zip(want) {
+                for (got, want) in
+                    served(device, engine, &product).into_iter().flat_map(|[got, want]| got.into_iter().zip(want))
+                {
                     // The reference does not round a product that underflows.
                     let floor = if want.abs() < 1e-37 { 1e-3 } else { 2e-7 };
                     assert_close(&format!("{row:?} by {dtype} on {engine:?} of {device:?}"), &[got], &[want], floor);

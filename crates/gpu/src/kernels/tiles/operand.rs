@@ -66,8 +66,10 @@ impl Operand {
     /// The most elements that one load can take.
     pub fn vector(&self) -> u32 {
         let len = self.as_stored(self.rows, self.depth).1.size;
-        [8, 4, 2].into_iter().find(|&n| n * self.dtype.size() <= 16 && len % n == 0 && self.aligns_to(n)).unwrap_or(1)
-            as u32
+        [8, 4, 2]
+            .into_iter()
+            .find(|&n| n * self.dtype.size() <= 16 && len.is_multiple_of(n) && self.aligns_to(n))
+            .unwrap_or(1) as u32
     }
 
     /// A batch index as coordinates.

@@ -36,7 +36,8 @@ impl Source {
         let mut source = Source { operand: operand.clone(), planes: Planes::of(operand.dtype, dtype), copy: None };
         let straddles = reads >= 24 && !operand.aligns_to(16) && operand.rows.size.min(operand.depth.size) >= 256;
         let matrices = source.copied()[3];
-        source.copy = (straddles || !Source::is_direct(operand, dtype)).then(|| scratch.next(2 * matrices.size * matrices.stride));
+        source.copy = (straddles || !Source::is_direct(operand, dtype))
+            .then(|| scratch.next(2 * matrices.size * matrices.stride));
         source
     }
 
@@ -44,7 +45,8 @@ impl Source {
     fn copied(&self) -> [Axis; 4] {
         let (lines, along) = self.operand.as_stored(self.operand.rows, self.operand.depth);
         let pitch = along.size.next_multiple_of(along.size.next_power_of_two().clamp(8, TileMap::LINE as usize));
-        let (planes, matrices) = (self.planes.count as usize, distinct(&self.operand).iter().map(|axis| axis.size).product());
+        let (planes, matrices) =
+            (self.planes.count as usize, distinct(&self.operand).iter().map(|axis| axis.size).product());
         let mut stride = 1;
         [pitch, lines.size, planes, matrices].map(|size| {
             stride *= size;
@@ -233,14 +235,14 @@ impl<'f, 'k> Ring<'f, 'k> {
 
     /// Waits until the stage for the `count`th use is free. The caller then starts copies of all its words.
     pub fn to_fill(&self, count: Val<'k>) -> Stage<'k> {
-        self.f.k.await_signal(self.signal(count, 1), (count / self.stages & 1) ^ 1);
+        self.f.k.await_signal(self.signal(count, 1), (count / self.stages + 1) % 2);
         self.f.k.matrix(Matrix::Arrive { signal: self.signal(count, 0), bytes: 4 * self.stage_words });
         self.stage(count)
     }
 
     /// Waits until the stage for the `count`th use is full.
     pub fn to_read(&self, count: Val<'k>) -> Stage<'k> {
-        self.f.k.await_signal(self.signal(count, 0), count / self.stages & 1);
+        self.f.k.await_signal(self.signal(count, 0), count / self.stages % 2);
         self.stage(count)
     }
 
