@@ -2,6 +2,9 @@
 //!
 //! All tasks of a run draw tickets from one counter, and a task starts once every task of the phases before its own is
 //! done. There are no barriers: a thread that the system has put aside holds nobody up unless it holds a task.
+//!
+//! In a phase with one task for each thread, a ticket is for any of them, and a thread takes its own if that is free. It
+//! then finds in its cache what it left there in earlier phases and runs.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -40,6 +43,10 @@ struct Job<'a> {
     work: Work<'a>,
     next: Counter,
     done: Counter,
+    /// For each thread's own task, the number of the last phase in which it was taken.
+    taken: &'a [Counter],
+    /// The number of the first phase. Phases are numbered through all runs.
+    first_number: usize,
     failed: AtomicBool,
 }
 
@@ -55,6 +62,8 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch_bytes: usize,
+    taken: Vec<Counter>,
+    phases_run: usize,
 }
 
 impl Pool {
@@ -62,7 +71,8 @@ impl Pool {
         let scratch = (0..threads).map(|_| Mutex::new(Scratch { block: Block::EMPTY, holds: None })).collect();
         let shared =
             Arc::new(Shared { job: RwLock::new(None), round: Counter::default(), closing: false.into(), scratch });
-        let mut pool = Pool { shared, workers: Vec::new(), scratch_bytes: 0 };
+        let taken = (0..threads).map(|_| Counter::default()).collect();
+        let mut pool = Pool { shared, workers: Vec::new(), scratch_bytes: 0, taken, phases_run: 0 };
         for index in 1..threads {
             let shared = pool.shared.clone();
             let worker = thread::Builder::new().name(format!("tilewright-{index}")).spawn(move || shared.serve(index));
@@ -79,14 +89,16 @@ impl Pool {
             }
             self.scratch_bytes = scratch_bytes;
         }
-        let job = Job { phases, work, next: Counter::default(), done: Counter::default(), failed: false.into() };
+        let (next, done, first_number) = (Counter::default(), Counter::default(), self.phases_run.wrapping_add(1));
+        self.phases_run = self.phases_run.wrapping_add(phases.len());
+        let job = Job { phases, work, next, done, taken: &self.taken, first_number, failed: false.into() };
         let is_shared = phases.iter().any(|&tasks| tasks > 1) && !self.workers.is_empty();
         if is_shared {
             // SAFETY: the job is taken back below, before it is dropped, and nothing in between unwinds.
             *self.shared.job.write() = Some(unsafe { std::mem::transmute::<&Job<'_>, &'static Job<'static>>(&job) });
             self.wake();
         }
-        job.work_through(&mut self.shared.scratch[0].lock());
+        job.work_through(0, &mut self.shared.scratch[0].lock());
         if is_shared {
             job.wait_for(phases.iter().sum());
             *self.shared.job.write() = None;
@@ -126,14 +138,14 @@ impl Shared {
             });
             seen = self.round.0.load(Acquire);
             if let Some(job) = *self.job.read() {
-                job.work_through(&mut self.scratch[index].lock());
+                job.work_through(index, &mut self.scratch[index].lock());
             }
         }
     }
 }
 
 impl Job<'_> {
-    fn work_through(&self, scratch: &mut Scratch) {
+    fn work_through(&self, thread: usize, scratch: &mut Scratch) {
         let (mut ticket, mut first) = (self.next.0.fetch_add(1, Relaxed), 0);
         for (phase, &tasks) in self.phases.iter().enumerate() {
             scratch.holds = None;
@@ -141,7 +153,8 @@ impl Job<'_> {
                 self.wait_for(first);
             }
             while ticket < first + tasks {
-                if catch_unwind(AssertUnwindSafe(|| (self.work)(phase, ticket - first, scratch))).is_err() {
+                let task = if tasks == self.taken.len() { self.take(thread, phase) } else { ticket - first };
+                if catch_unwind(AssertUnwindSafe(|| (self.work)(phase, task, scratch))).is_err() {
                     self.failed.store(true, Relaxed);
                 }
                 self.done.0.fetch_add(1, Release);
@@ -149,6 +162,13 @@ impl Job<'_> {
             }
             first += tasks;
         }
+    }
+
+    /// The thread's own task, or the next that is free.
+    fn take(&self, thread: usize, phase: usize) -> usize {
+        let number = self.first_number.wrapping_add(phase);
+        let mut tasks = (thread..self.taken.len()).chain(0..thread);
+        tasks.find(|&task| self.taken[task].0.swap(number, Relaxed) != number).expect("each ticket has a task")
     }
 
     fn wait_for(&self, tasks: usize) {

@@ -111,8 +111,8 @@ fn tasks_for(expr: &Expr, threads: usize) -> usize {
     /// Terms times elements that are worth handing to another thread.
     const MIN_TASK: usize = 32 << 10;
     let work = (expr.rows() * expr.width()).saturating_mul(expr.terms.len());
-    // A small job has one task for each thread, which tends to find the same data in its cache from run to run.
-    let each = if threads == 1 { 1 } else { (work / (16 * MIN_TASK * threads)).clamp(1, 4) };
+    // A small job has one task for each thread, which finds the same data in its cache from run to run.
+    let each = if threads == 1 { 1 } else { (work / (64 * MIN_TASK * threads)).clamp(1, 4) };
     (work / MIN_TASK).clamp(1, each * threads)
 }
 

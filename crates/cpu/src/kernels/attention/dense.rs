@@ -30,6 +30,7 @@ impl Dense {
             mask: mask.as_ref().map(|mask| Program::new(mask, isa)),
             heads: k.dims[0] * k.dims[1],
             queries: tokens * group,
+            positions: keys,
             dims: [k.width(), v.width()],
             scale: f32::from_bits(scoring.scale_bits),
             soft_cap: scoring.soft_cap_bits.map(f32::from_bits),

@@ -29,6 +29,8 @@ pub struct Problem {
     /// Heads of keys, over the whole batch, and the queries that share each.
     heads: usize,
     queries: usize,
+    /// The most positions that a query can see.
+    positions: usize,
     /// The sizes of a key and of a value.
     dims: [usize; 2],
     scale: f32,
@@ -70,9 +72,14 @@ pub struct AttentionKernel<K> {
 
 impl<K: Source> AttentionKernel<K> {
     pub fn new(source: K, isa: Isa, threads: usize) -> Self {
-        let Problem { heads, queries, .. } = *source.problem();
+        let Problem { heads, queries, positions, .. } = *source.problem();
         let panels = queries.div_ceil(2 * isa.lanes());
-        AttentionKernel { source, isa, panels, splits: if panels * heads < 4 * threads { threads } else { 1 } }
+        AttentionKernel {
+            source,
+            isa,
+            panels,
+            splits: if panels * heads < 4 * threads && positions > 2 * BLOCK { threads } else { 1 },
+        }
     }
 
     fn attend(&self, task: usize, io: &Io, mut rest: &mut [u32]) {

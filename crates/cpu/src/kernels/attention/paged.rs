@@ -27,6 +27,7 @@ impl Paged {
             mask: None,
             heads: shape.heads,
             queries: work.q.dims[0] * group,
+            positions: work.table_shape[1] * shape.page_size,
             dims: [shape.dim; 2],
             scale: f32::from_bits(work.scale_bits),
             soft_cap: None,
