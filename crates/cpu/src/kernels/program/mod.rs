@@ -25,6 +25,8 @@ use crate::memory::Region;
 pub const STRETCH: usize = 1024;
 /// The same, where few terms need room for their values.
 const LONG_STRETCH: usize = 4096;
+/// The same, where values go from memory to memory through registers alone.
+const STREAMED_STRETCH: usize = 32 << 10;
 /// The rows and columns of a tile that has a transposed load.
 const RECTANGLE: [usize; 2] = [32, 128];
 
@@ -79,7 +81,7 @@ impl Program {
     /// A program that gives the fold of a stretch of a row, for an elementwise expression that ends in a reduction.
     pub fn folding(expr: &Expr, isa: Isa) -> Program {
         let code = Code::new(expr, true, 1, isa);
-        Program::with_code(expr, [1, area(&code).min(expr.width())], code, isa)
+        Program::with_code(expr, [1, stretch(expr, &code)], code, isa)
     }
 
     /// A program with the tiles that suit it. If `per_row`, it gives one value for each row, which the row shares.
@@ -87,7 +89,7 @@ impl Program {
         let (code, width) = (Code::new(expr, per_row, expr.rows(), isa), expr.width());
         let (area, stretch) = match (loads(expr).any(is_transposed), expr.is_row_wise()) {
             (false, true) => (area(&code), width),
-            (false, false) => (area(&code), width.min(area(&code))),
+            (false, false) => (area(&code), stretch(expr, &code)),
             (true, true) => (RECTANGLE[0] * width.min(STRETCH), width),
             (true, false) => {
                 let area = RECTANGLE[0] * RECTANGLE[1];
@@ -191,6 +193,16 @@ pub fn transposed(expr: &Expr) -> Expr {
 /// Whether neighbouring rows are closer in memory than neighbouring columns.
 pub fn is_transposed(view: &View) -> bool {
     matches!(view.strides[..], [.., row, column] if 0 < row && row < column)
+}
+
+/// The columns in a tile of an expression whose rows may be cut.
+fn stretch(expr: &Expr, code: &Code) -> usize {
+    let is_streamed =
+        code.stored() == 0 && expr.dtype().size() >= 4 && loads(expr).all(|view| view.column_stride() <= 1);
+    let most = if is_streamed { STREAMED_STRETCH } else { area(code) };
+    // An even number of equal stretches shares out better than a short last one.
+    let count = if expr.width() > most { expr.width().div_ceil(most).next_multiple_of(2) } else { 1 };
+    expr.width().div_ceil(count).next_multiple_of(256).min(expr.width())
 }
 
 /// The values in a tile.
