@@ -15,6 +15,7 @@ mod matmul;
 mod nn;
 mod numpy;
 mod random_graphs;
+mod random_products;
 mod sampling;
 mod variants;
 

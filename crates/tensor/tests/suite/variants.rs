@@ -192,13 +192,10 @@ fn the_number_of_kernels_levels_off() {
 }
 
 /// An element's value follows from its position, so the device makes its own inputs and counts its own mistakes.
-#[test]
-#[ignore = "needs an NVIDIA GPU with 16 GiB"]
-fn cuda_reaches_the_last_of_very_many_elements() {
-    let device = Device::cuda(0).unwrap();
+fn the_last_of_very_many_elements_is_reached(device: &Device, shapes: &[[usize; 2]]) {
     let on_device = |tensor: Tensor| device.eval(&[&tensor]).map(|()| tensor).unwrap();
     let total = |tensor: Tensor| on_device(tensor.cast(U64).sum(..)).item::<u64>().unwrap();
-    for [rows, width] in [[1, (1 << 24) + 1], [65_537, 32_772], [32_771, 65_537]] {
+    for &[rows, width] in shapes {
         let (count, pattern) = (rows * width, Tensor::arange(rows * width) % 251);
         let x = on_device(pattern.cast(U8));
         let sum = on_device(&x + 1);
@@ -216,6 +213,20 @@ fn cuda_reaches_the_last_of_very_many_elements() {
         let error = (last(&normed(&x)) - last(&x).rms_norm(1.0, 1e-5)).abs().max(..);
         assert!(on_device(error).item::<f32>().unwrap() < 1e-2);
     }
+}
+
+const VERY_MANY: [[usize; 2]; 3] = [[1, (1 << 24) + 1], [65_537, 32_772], [32_771, 65_537]];
+
+#[test]
+#[ignore = "needs an NVIDIA GPU with 16 GiB"]
+fn cuda_reaches_the_last_of_very_many_elements() {
+    the_last_of_very_many_elements_is_reached(&Device::cuda(0).unwrap(), &VERY_MANY);
+}
+
+#[test]
+#[ignore = "needs 12 GiB of memory"]
+fn the_cpu_reaches_the_last_of_very_many_elements() {
+    the_last_of_very_many_elements_is_reached(&Device::cpu().unwrap(), &VERY_MANY[..2]);
 }
 
 #[test]
