@@ -1,5 +1,5 @@
 //! Every op of the front end beside the Python expression that means the same. `cases` runs them on each device against
-//! the reference, and `numpy` has `checks/ops.py` evaluate the expressions.
+//! the reference, and `numpy` has `checks/op_parity.py` evaluate the expressions.
 //!
 //! Each element is held to its own size, or, if the expression starts with `~`, also to that of the typical element.
 

@@ -1,4 +1,4 @@
-//! Every op and file format against NumPy and PyTorch, through `checks/ops.py`.
+//! Every op and file format against NumPy and PyTorch, through `checks/op_parity.py`.
 
 use std::path::Path;
 use std::process::Command;
@@ -22,7 +22,7 @@ fn ops_and_files_match_numpy_and_pytorch() {
             save_npy(path(dtype, "a.npy"), &inputs.named()[0].1).unwrap();
         }
     }
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../checks/ops.py");
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../checks/op_parity.py");
     assert!(Command::new("python3").arg(script).arg(folder.path()).status().unwrap().success());
 
     // The script has written the inputs back, in every layout that it can.

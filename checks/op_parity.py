@@ -2,7 +2,7 @@
 
     cargo test -p tilewright-tensor --test suite numpy -- --ignored
 
-That test fills a folder with inputs and results for each type, and runs `ops.py FOLDER`. A result's name is the
+That test fills a folder with inputs and results for each type, and runs `op_parity.py FOLDER`. A result's name is the
 expression that it must equal, which is evaluated here, floats in f64. The inputs are then written back for it to load.
 """
 
