@@ -27,46 +27,23 @@ unsafe impl Send for Module {}
 // SAFETY: as above.
 unsafe impl Sync for Module {}
 
-/// Turns PTX into machine code for the current context. Unlike loading PTX, this lets threads work side by side.
-fn assemble(name: &CStr, ptx: String) -> Result<Vec<u8>> {
-    let (mut source, mut log) = ((ptx + "\0").into_bytes(), [0u8; 2048]);
-    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
-    let (mut linker, mut image, mut len, kind) = (null_mut(), null_mut(), 0, sys::CUjitInputType::CU_JIT_INPUT_PTX);
-    // SAFETY: the options describe `log` and outlive the linker, whose image is copied before it is destroyed.
-    let (status, cubin) = unsafe {
-        check(
-            "starting the compiler",
-            sys::cuLinkCreate_v2(2, options.as_mut_ptr(), values.as_mut_ptr(), &mut linker),
-        )?;
-        let mut status = sys::cuLinkAddData_v2(
-            linker,
-            kind,
-            source.as_mut_ptr().cast(),
-            source.len(),
-            name.as_ptr(),
-            0,
-            null_mut(),
-            null_mut(),
-        );
-        if status == sys::CUresult::CUDA_SUCCESS {
-            status = sys::cuLinkComplete(linker, &mut image, &mut len);
-        }
-        let cubin = if image.is_null() { Vec::new() } else { std::slice::from_raw_parts(image.cast(), len).to_vec() };
-        sys::cuLinkDestroy(linker);
-        (status, cubin)
-    };
-    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-    check(&format!("compiling {name:?} {log}"), status).map(|()| cubin)
-}
-
 impl Module {
+    /// The driver loads one module at a time. Its linker would let threads compile side by side, but it makes
+    /// relocatable code, which keeps registers from moving between warpgroups and serialises their products.
     pub(crate) fn compile(context: &Arc<Context>, kernel: &Kernel) -> Result<Module> {
-        let name = CString::new(kernel.name).map_err(|error| Error::Invalid(error.to_string()))?;
+        let c_string = |text: String| CString::new(text).map_err(|error| Error::Invalid(error.to_string()));
+        let (source, name) = (c_string(ptx::emit(kernel, context.properties.sm))?, c_string(kernel.name.into())?);
+        let mut log = [0u8; 2048];
+        let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
+        let mut handle = null_mut();
         context.enter()?;
-        let (cubin, mut handle) = (assemble(&name, ptx::emit(kernel, context.properties.sm))?, null_mut());
-        // SAFETY: the image is what the driver made for this device.
-        check("loading a kernel", unsafe { sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast()) })?;
+        // SAFETY: the source ends in a NUL, and the options describe `log`.
+        let status = unsafe {
+            sys::cuModuleLoadDataEx(&mut handle, source.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+        };
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        check(&format!("compiling {} {log}", kernel.name), status)?;
         let mut module = Module {
             context: context.clone(),
             handle,
