@@ -66,7 +66,7 @@ def cpu(arguments: argparse.Namespace) -> None:
         "--prompt=Why is the sky blue?",
     ]
     subprocess.run([*generate, "--max-tokens=1"], check=True, capture_output=True)
-    jobs = {f"decode after {context} tokens": decode(context) for context in (1, CONTEXT, 2048)}
+    jobs = {f"decode at a context of {context}": decode(context) for context in (1, CONTEXT, 2048)}
     jobs[f"prefill {PREFILL} tokens"] = (
         lambda: our_rate("prefill", PREFILL, PREFILL),
         lambda: their_rate("-p", PREFILL, "-n", 0),
