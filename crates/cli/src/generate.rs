@@ -3,7 +3,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use tilewright::llm::{Completion, Finish, Message, Model, Prompt, Settings, Tokenizer};
+use tilewright::llm::{Completion, Config, Finish, Message, Model, Prompt, Settings, Tokenizer};
 
 use crate::sampling::SamplingOptions;
 use crate::{Options, Result, note, write_json};
@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         None => arguments.prompt.clone().unwrap_or_default(),
     };
     let device = options.open(options.device)?;
-    let model = Model::load(&options.hub().resolve(&arguments.model)?, &device, options.precision())?;
+    let model = Model::load(&options.hub().resolve_if(&arguments.model, Config::read)?, &device, options.precision())?;
     let prompt = encode(model.tokenizer(), arguments, text)?;
     let settings = Settings {
         max_tokens: arguments.max_tokens,

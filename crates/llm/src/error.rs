@@ -31,3 +31,12 @@ impl Error {
         tilewright_tensor::Error::file(path, cause).into()
     }
 }
+
+impl From<tilewright_hub::Error> for Error {
+    fn from(error: tilewright_hub::Error) -> Self {
+        match error {
+            tilewright_hub::Error::File(error) => Error::Tensor(error),
+            tilewright_hub::Error::Hub(message) => Error::Hub(message),
+        }
+    }
+}

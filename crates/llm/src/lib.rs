@@ -20,16 +20,15 @@ mod decoder;
 mod engine;
 mod error;
 mod files;
-mod hub;
 mod model;
 mod text;
 
+pub use tilewright_hub::{Hub, Progress};
 pub use tilewright_tensor::{Sampling, Stage};
 
 pub use self::config::Config;
 pub use self::decoder::Decoder;
 pub use self::engine::{Engine, Request};
 pub use self::error::{Error, Result};
-pub use self::hub::{Hub, Progress};
 pub use self::model::{Completion, Finish, Model, Settings};
 pub use self::text::{Message, Prompt, Tokenizer};

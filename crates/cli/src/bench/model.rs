@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
     let decoder = if arguments.random_weights {
         Decoder::random(Config::read(&options.hub().resolve_config(model)?)?, options.precision(), 0)?
     } else {
-        Decoder::load(&options.hub().resolve(model)?, options.precision())?
+        Decoder::load(&options.hub().resolve_if(model, Config::read)?, options.precision())?
     };
     let (prompt_tokens, steps, batch) =
         (arguments.prompt_tokens.get(), arguments.max_tokens.get(), arguments.batch.get());

@@ -66,9 +66,7 @@ fn refused(error: tokenizers::Error) -> Error {
 impl Tokenizer {
     /// Reads them from a model folder.
     pub fn load(folder: &Path) -> Result<Tokenizer> {
-        let path = folder.join(files::TOKENIZER);
-        let json = files::read_text(&path)?.ok_or_else(|| files::missing(folder, files::TOKENIZER))?;
-        let inner = tokenizers::from_str(&json).map_err(|error| Error::file(path, error))?;
+        let inner = files::read_tokenizer(folder)?.ok_or_else(|| files::missing(folder, files::TOKENIZER))?;
         let settings: Value = files::read_json(&folder.join(files::TOKENIZER_CONFIG))?.unwrap_or_default();
         let end = template::token_text(&settings["eos_token"]).and_then(|text| inner.token_to_id(text));
         Ok(Tokenizer { template: Template::load(folder, &settings)?, inner, end })

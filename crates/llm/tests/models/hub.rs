@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use tilewright_llm::{Hub, Settings};
+use tilewright_llm::{Config, Hub, Settings};
 
 use crate::fixture::{id, scripted, set};
 use crate::text::answer;
@@ -66,7 +66,7 @@ impl Mock {
     /// Resolves the model, and returns the requests that it took.
     fn resolve(&self, fault: Fault) -> (Result<PathBuf, String>, Vec<String>) {
         *self.state.lock().unwrap() = State { fault, log: Vec::new() };
-        let result = self.hub(false).resolve(NAME).map_err(|error| error.to_string());
+        let result = self.hub(false).resolve_if(NAME, Config::read).map_err(|error| error.to_string());
         (result, self.state.lock().unwrap().log.clone())
     }
 }
@@ -80,12 +80,13 @@ fn serve(mut stream: TcpStream, folder: &Path, state: &mut State) {
         .find_map(|line| line.strip_prefix("range: bytes=")?.trim_end_matches('-').parse().ok())
         .unwrap_or(0);
     state.log.push(format!("{method} {path} {start}"));
-    let file = || std::fs::read(folder.join(path.rsplit('/').next().unwrap())).unwrap();
+    let file = || std::fs::read(folder.join(path.rsplit('/').next().unwrap().replace("%20", " "))).unwrap();
     let fault = if path.ends_with(".safetensors") { state.fault } else { Fault::None };
 
     let (status, header, mut body) = if path == format!("/api/models/{NAME}/revision/main") {
-        let names =
-            std::fs::read_dir(folder).unwrap().map(|entry| json!({ "rfilename": entry.unwrap().file_name().to_str() }));
+        let names = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let names = names
+            .map(|name| json!({ "rfilename": if name.contains(".onnx") { format!("onnx/{name}") } else { name } }));
         (200, String::new(), json!({ "sha": "c0ffee", "siblings": Vec::from_iter(names) }).to_string().into_bytes())
     } else if path.starts_with(&format!("/{NAME}/resolve/c0ffee/")) {
         (302, format!("location: /store{path}\r\nx-linked-etag: \"{:x}\"\r\n", Sha256::digest(file())), Vec::new())
@@ -165,4 +166,22 @@ fn names_that_lead_nowhere_say_why() {
         assert!(message.contains(want), "{message}");
     }
     assert_eq!(mock.hub(true).resolve(mock.model.path().join("model.safetensors")).unwrap(), mock.model.path());
+}
+
+#[test]
+fn an_onnx_file_comes_with_its_external_data_and_nothing_else() {
+    let mock = Mock::start();
+    for name in ["a b.onnx", "a b.onnx_data", "other.onnx"] {
+        std::fs::write(mock.model.path().join(name), name).unwrap();
+    }
+    let message = mock.hub(false).resolve_onnx(NAME).unwrap_err().to_string();
+    assert!(message.contains("owner/model/onnx/a b.onnx\n  owner/model/onnx/other.onnx"), "{message}");
+    let path = mock.hub(false).resolve_onnx("owner/model/onnx/a b.onnx").unwrap();
+    assert_eq!(std::fs::read(path.with_extension("onnx_data")).unwrap(), b"a b.onnx_data");
+    assert_eq!(std::fs::read_dir(path.parent().unwrap()).unwrap().count(), 2);
+    assert_eq!(mock.hub(true).resolve_onnx("owner/model/onnx/a b.onnx").unwrap(), path);
+    for (name, want) in [("owner/model/onnx/other.onnx", "nor in the cache"), ("models/a.onnx", "no such file")] {
+        let message = mock.hub(true).resolve_onnx(name).unwrap_err().to_string();
+        assert!(message.contains(want), "{message}");
+    }
 }

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
@@ -11,6 +12,8 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use super::Hub;
 use crate::{Error, Result};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// A repository's newest commit and its files.
 pub struct Listing {
@@ -27,7 +30,7 @@ pub struct Download {
 
 pub struct Client<'a> {
     hub: &'a Hub,
-    pub name: &'a str,
+    name: String,
     agent: Agent,
 }
 
@@ -36,12 +39,17 @@ fn is_hash(text: &str) -> bool {
     !text.is_empty() && text.len() <= 128 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }
 
+/// Whether a file's name keeps it inside its snapshot.
+pub fn stays_inside(file: &str) -> bool {
+    file.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']))
+}
+
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, name: &'a str) -> Self {
+    pub fn new(hub: &'a Hub, name: &str) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
@@ -50,7 +58,7 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_send_request(Some(Duration::from_secs(300)))
             .user_agent(concat!("tilewright/", env!("CARGO_PKG_VERSION")));
-        Client { hub, name, agent: config.build().into() }
+        Client { hub, name: name.into(), agent: config.build().into() }
     }
 
     pub fn list(&self) -> Result<Listing> {
@@ -68,7 +76,8 @@ impl<'a> Client<'a> {
         let json = response.body_mut().read_to_vec().map_err(|error| self.failure(error))?;
         let model = serde_json::from_slice::<Model>(&json).ok().filter(|model| is_hash(&model.sha));
         let model = model.ok_or_else(|| self.failure("its answer is not a list of files"))?;
-        Ok(Listing { commit: model.sha, files: model.siblings.into_iter().map(|sibling| sibling.rfilename).collect() })
+        let files = model.siblings.into_iter().map(|sibling| sibling.rfilename).filter(|file| stays_inside(file));
+        Ok(Listing { commit: model.sha, files: files.collect() })
     }
 
     /// The name of a file's blob: its SHA-256 if it is large, else its Git hash.
@@ -111,7 +120,7 @@ impl<'a> Client<'a> {
     }
 
     fn path(&self, commit: &str, file: &str) -> String {
-        format!("/{}/resolve/{commit}/{file}", self.name)
+        format!("/{}/resolve/{commit}/{}", self.name, utf8_percent_encode(file, ESCAPED))
     }
 
     fn url(&self, path: &str) -> String {

@@ -12,7 +12,8 @@ use super::Progress;
 use super::client::Client;
 use crate::{Error, Result};
 
-pub struct Repository {
+/// One repository's part of the cache.
+pub struct Cache {
     folder: PathBuf,
     locks: PathBuf,
 }
@@ -27,10 +28,10 @@ fn open(path: &Path) -> Result<File> {
     File::options().read(true).append(true).create(true).open(path).map_err(at(path))
 }
 
-impl Repository {
+impl Cache {
     pub fn new(cache: &Path, name: &str) -> Self {
         let name = format!("models--{}", name.replace('/', "--"));
-        Repository { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Cache { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -68,7 +69,7 @@ impl Repository {
 
     /// Makes sure that a commit's snapshot has the file.
     pub fn fetch(&self, client: &Client, commit: &str, file: &str, on_progress: &dyn Fn(Progress)) -> Result<()> {
-        let (snapshot, link) = (self.snapshot(commit), self.snapshot(commit).join(file));
+        let link = self.snapshot(commit).join(file);
         if link.exists() {
             return Ok(());
         }
@@ -86,11 +87,12 @@ impl Repository {
             }
             fs::rename(&partial, &blob).map_err(at(&blob))?;
         }
-        fs::create_dir_all(&snapshot).map_err(at(&snapshot))?;
+        fs::create_dir_all(link.parent().unwrap_or(&link)).map_err(at(&link))?;
         // A link whose blob was deleted.
         _ = fs::remove_file(&link);
         #[cfg(unix)]
-        let linked = std::os::unix::fs::symlink(Path::new("../../blobs").join(&name), &link);
+        let linked =
+            std::os::unix::fs::symlink(format!("{}blobs/{name}", "../".repeat(file.split('/').count() + 1)), &link);
         #[cfg(not(unix))]
         let linked = fs::hard_link(&blob, &link);
         linked.or_else(|_| fs::rename(&blob, &link)).map_err(at(&link))
