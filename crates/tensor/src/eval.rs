@@ -208,6 +208,11 @@ impl Tensor {
         device.eval(&[self]).map(|()| self.clone())
     }
 
+    /// The device that last received it, if any has.
+    pub fn device(&self) -> Option<Device> {
+        self.node().ok()?.home()
+    }
+
     /// Its elements in row-major order. If it has not been computed, that happens as in [`eval`].
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let ty = &self.node()?.ty;
@@ -218,15 +223,24 @@ impl Tensor {
             .map_err(|_| Error::Invalid(format!("{ty} holds a byte that is neither 0 nor 1")))
     }
 
+    /// Its elements' little-endian bytes, computed as by [`Tensor::to_vec`].
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.read()
+    }
+
     /// Its bytes, as values of a type whose size divides theirs.
     fn read<T: bytemuck::AnyBitPattern + bytemuck::NoUninit>(&self) -> Result<Vec<T>> {
         eval(&[self])?;
         let node = self.node()?;
+        if let Source::Host(host) = &*node.source.lock() {
+            return Ok(bytemuck::pod_collect_to_vec(host.bytes()));
+        }
         let device = node.home().map_or_else(Device::cpu, Ok)?;
         device.read(&device.buffer(node, self.role)?, node.ty.bytes() / size_of::<T>())
     }
 
-    fn to_f64(&self) -> Result<Vec<f64>> {
+    /// Its elements as f64, whatever their type, computed as by [`Tensor::to_vec`].
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
         let dtype = self.dtype();
         let value = |element: &[u8]| {
             let (mut stored, mut word) = ([0u64], [0u64]);

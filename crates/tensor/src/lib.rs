@@ -21,22 +21,24 @@ mod ops;
 mod plans;
 mod print;
 mod program;
+mod tape;
 mod tensor;
 mod trace;
 
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
-pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, Result, Tiling, ensure};
+pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, ensure};
 pub use tilewright_kernel::Capabilities;
 
 pub use self::compile::{Compiled, Tensors, compile};
 pub use self::device::{Device, DeviceName};
 pub use self::element::Element;
 pub use self::eval::{eval, plan, reference};
-pub use self::files::{load_npy, load_npz, load_safetensors, save_npy, save_npz, save_safetensors};
+pub use self::files::{MappedFile, load_npy, load_npz, load_safetensors, save_npy, save_npz, save_safetensors};
 pub use self::operand::{Operand, Scalar};
 pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};
 pub use self::ops::{Axes, INFER, Keep, Pairing, Rope, RopeOptions, Span, Spans};
 pub use self::ops::{Sampler, SamplerLayout, SamplerRow, Sampling, Stage};
 pub use self::program::Program;
+pub use self::tape::{Memory, Segment, Tape};
 pub use self::tensor::Tensor;

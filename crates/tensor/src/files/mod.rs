@@ -1,5 +1,6 @@
 //! Tensors in files.
 
+mod mapped;
 mod numpy;
 mod safetensors;
 
@@ -11,10 +12,10 @@ use std::path::Path;
 
 use tilewright_graph::{Error, Result, ensure};
 
+pub use self::mapped::MappedFile;
 pub use self::numpy::{load_npy, load_npz, save_npy, save_npz};
 pub use self::safetensors::{load_safetensors, save_safetensors};
 use crate::Tensor;
-use crate::element::with_element;
 
 /// What reading or writing gives, before an error is tied to its file.
 type Outcome<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -48,5 +49,5 @@ fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Outcome
 }
 
 fn write_elements(file: &mut impl Write, tensor: &Tensor) -> Outcome {
-    Ok(with_element!(tensor.dtype(), T => file.write_all(bytemuck::cast_slice(&tensor.to_vec::<T>()?)))?)
+    Ok(file.write_all(&tensor.to_bytes()?)?)
 }

@@ -1,60 +1,34 @@
 //! Tensors in safetensors files, mapped and not copied.
-#![allow(unsafe_code)]
 
 use std::borrow::Borrow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::Write;
-use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 
-use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use tilewright_graph::{DType, Error, HostBytes, Result, Type, ensure};
+use tilewright_graph::{DType, Error, Result, ensure};
 
-use crate::Tensor;
-use crate::tensor::Source;
-
-struct Mapped {
-    file: Arc<Mmap>,
-    range: Range<usize>,
-}
-
-impl HostBytes for Mapped {
-    fn bytes(&self) -> &[u8] {
-        &self.file[self.range.clone()]
-    }
-
-    #[cfg(unix)]
-    fn release(&self, range: Range<usize>) -> bool {
-        let (advice, start) = (memmap2::UncheckedAdvice::DontNeed, self.range.start + range.start);
-        // SAFETY: the mapping is read-only and backed by its file, so a released page reads the same when it returns.
-        unsafe { self.file.unchecked_advise_range(advice, start, range.len()) }.is_ok()
-    }
-}
+use crate::{MappedFile, Tensor};
 
 /// The tensors of a safetensors file, by name. The file must not change while they live.
 ///
 /// A tensor of an element type that Tilewright lacks is an error only if it is used.
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     let path = path.as_ref();
-    // SAFETY: the mapping is only read, and the caller keeps the file from changing.
-    let file =
-        File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(|error| Error::file(path, error))?;
+    let file = MappedFile::open(path)?;
     let (header, metadata) =
-        SafeTensors::read_metadata(&file).map_err(|error| Error::file(path, diagnose(&file, &error)))?;
-    let (file, data) = (Arc::new(file), size_of::<u64>() + header);
+        SafeTensors::read_metadata(file.bytes()).map_err(|error| Error::file(path, diagnose(file.bytes(), &error)))?;
+    let data = size_of::<u64>() + header;
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let Some(dtype) = DType::ALL.into_iter().find(|&dtype| stored_as(dtype) == info.dtype) else {
             let error = Error::file(path, format!("{name} is stored as {}, which is not supported", info.dtype));
             return Ok((name, Tensor::failed(error)));
         };
-        let ty = Type::new(dtype, &info.shape[..]).map_err(|error| Error::file(path, format!("{name}: {error}")))?;
-        let bytes = Mapped { file: file.clone(), range: data + info.data_offsets.0..data + info.data_offsets.1 };
-        Ok((name, Tensor::leaf(ty, Source::Host(Arc::new(bytes)))))
+        let tensor = file.tensor(dtype, &info.shape[..], data + info.data_offsets.0..data + info.data_offsets.1);
+        let tensor = tensor.map_err(|error| Error::file(path, format!("{name}: {error}")))?;
+        Ok((name, tensor))
     });
     tensors.collect()
 }

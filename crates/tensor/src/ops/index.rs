@@ -68,6 +68,12 @@ impl Tensor {
         self.scatter_with(Some(ReduceOp::Sum), axis, indices, updates.into())
     }
 
+    /// Like [`Tensor::scatter_add`], but joins each update with what is there by any fold.
+    #[track_caller]
+    pub fn scatter_reduce(&self, join: ReduceOp, axis: isize, indices: &Tensor, updates: impl Into<Operand>) -> Tensor {
+        self.scatter_with(Some(join), axis, indices, updates.into())
+    }
+
     #[track_caller]
     fn scatter_with(&self, join: Option<ReduceOp>, axis: isize, indices: &Tensor, updates: Operand) -> Tensor {
         let Some(axis) = self.axis(axis) else { return self.no_axis(axis) };

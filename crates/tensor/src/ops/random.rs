@@ -59,6 +59,13 @@ impl Tensor {
         fraction(bits(shape.as_ref(), seed, 0))
     }
 
+    /// The same, from a key that is itself a tensor: two u32, as from [`random_key`].
+    #[track_caller]
+    pub fn uniform_from(key: &Tensor, shape: impl AsRef<[usize]>) -> Tensor {
+        let count = shape.as_ref().iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        uniform_rows(&key.reshape([1, 2]), count).reshape(shape)
+    }
+
     /// f32 values from the normal distribution with mean 0 and variance 1, by the Box-Muller transform.
     #[track_caller]
     pub fn normal(shape: impl AsRef<[usize]>, seed: u64) -> Tensor {
