@@ -121,7 +121,11 @@ impl Op {
             (Op::Attention(scoring), [q, k, v, mask @ ..]) if mask.len() <= 1 => {
                 attention(scoring, q, k, v, mask.first())
             }
-            (Op::PagedAttention(_), [q, k, v, pool, tables, sequences, positions]) => {
+            (Op::PagedAttention(scoring), [q, k, v, pool, tables, sequences, positions]) => {
+                ensure!(
+                    scoring.causal && scoring.window != Some(0),
+                    "paged attention sees its own token and none after"
+                );
                 let PoolShape { heads, dim, page_size, .. } = PoolShape::of(pool)?;
                 let tokens = positions.count();
                 let fits = matches!(*q.shape(), [t, h, d] if t == tokens && d == dim && h > 0 && h % heads == 0)

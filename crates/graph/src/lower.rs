@@ -130,7 +130,7 @@ impl Lowering<'_> {
                     ([0, 1, 2].map(|i| self.loaded(operands[i])), operands.get(3).map(|&id| self.loaded(id)));
                 return Ok(Work::Attention(Box::new(Attention { q, k, v, mask, scoring })));
             }
-            Op::PagedAttention(scale_bits) => {
+            Op::PagedAttention(scoring) => {
                 let pool = &nodes[operands[3]].ty;
                 let tables = nodes[operands[4]].ty.shape();
                 return Ok(Work::PagedAttention(Box::new(PagedAttention {
@@ -143,7 +143,7 @@ impl Lowering<'_> {
                     positions: self.dense(operands[6]),
                     pool_shape: PoolShape::of(pool)?,
                     table_shape: [tables[0], tables[1]],
-                    scale_bits,
+                    scoring,
                     output: dtype,
                 })));
             }

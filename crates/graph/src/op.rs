@@ -68,14 +68,14 @@ pub enum Op {
     /// one type, f32, f16 or bf16, and perhaps an f32 `[batch, heads, queries, keys]` that is added to the scores. A query
     /// that sees no key gives zeros.
     Attention(Scoring),
-    /// Causal attention over a paged cache, with the scale as f32 bits.
+    /// Causal attention over a paged cache.
     ///
     /// Operands: `q [tokens, heads, dim]`, `k` and `v [tokens, kv heads, dim]`, the pool (state, see [`PoolShape`]),
     /// and as u32 the page `tables [sequences, pages]` and each token's `sequence` and `position`. Every token's key
-    /// and value are stored at its position; it then attends to its sequence up to there. A token whose sequence or
-    /// position is outside the tables is padding: it stores nothing and gives zeros. A page number outside the pool
-    /// means the pool's last page.
-    PagedAttention(u32),
+    /// and value are stored at its position; it then attends to its sequence up to there, and pages before its
+    /// window are not read. A token whose sequence or position is outside the tables is padding: it stores nothing and
+    /// gives zeros. A page number outside the pool means the pool's last page.
+    PagedAttention(Scoring),
     /// `(scores, logits)`, both f32 `[rows, n]`, gives u32 `[rows, 2]`: the index of each row's highest score (the
     /// first of equals; NaN is highest), and the f32 bits of the log-softmax of the logits at that index.
     Pick,

@@ -24,8 +24,8 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
             Op::Input(..) => {
                 inputs[input_index(id)].iter().map(|&value| cast(DType::F64, node.ty.dtype(), value)).collect()
             }
-            Op::PagedAttention(scale) => {
-                paged_attention(&x, &types, f32::from_bits(scale).into(), &mut inputs[input_index(node.operands[3])])?
+            Op::PagedAttention(scoring) => {
+                paged_attention(&scoring, &x, &types, &mut inputs[input_index(node.operands[3])])?
             }
             _ if node.ty.count() == 0 => Vec::new(),
             Op::Rows(function) => {
@@ -226,14 +226,11 @@ fn attention(scoring: &Scoring, x: &[&[f64]], types: &[&Type]) -> Vec<f64> {
     let (&[_, heads, queries, dim], &[_, kv_heads, keys, value_dim]) = (types[0].shape(), types[2].shape()) else {
         return Vec::new();
     };
-    let float = |bits| f64::from(f32::from_bits(bits));
     let mut out = vec![0.0; x[0].len() / dim * value_dim];
     for (row, q) in x[0].chunks(dim).enumerate() {
         let (first, seen) = (row / queries / (heads / kv_heads) * keys, scoring.visible(row % queries, queries, keys));
         let score = |key: usize| {
-            let product = dot(q, &x[1][(first + key) * dim..][..dim]) * float(scoring.scale_bits);
-            let capped = scoring.soft_cap_bits.map(float).map_or(product, |cap| cap * (product / cap).tanh());
-            capped + x.get(3).map_or(0.0, |mask| mask[row * keys + key])
+            score(scoring, q, &x[1][(first + key) * dim..][..dim]) + x.get(3).map_or(0.0, |mask| mask[row * keys + key])
         };
         let scores: Vec<f64> = seen.clone().map(score).collect();
         let sees_any = max(&scores) != f64::NEG_INFINITY;
@@ -242,6 +239,12 @@ fn attention(scoring: &Scoring, x: &[&[f64]], types: &[&Type]) -> Vec<f64> {
         }
     }
     out
+}
+
+fn score(scoring: &Scoring, q: &[f64], key: &[f64]) -> f64 {
+    let float = |bits| f64::from(f32::from_bits(bits));
+    let product = dot(q, key) * float(scoring.scale_bits);
+    scoring.soft_cap_bits.map(float).map_or(product, |cap| cap * (product / cap).tanh())
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -302,7 +305,7 @@ fn binary(op: BinaryOp, dtype: DType, a: f64, b: f64) -> f64 {
     }
 }
 
-fn paged_attention(x: &[&[f64]], types: &[&Type], scale: f64, pool: &mut [f64]) -> Result<Vec<f64>> {
+fn paged_attention(scoring: &Scoring, x: &[&[f64]], types: &[&Type], pool: &mut [f64]) -> Result<Vec<f64>> {
     let (q, k, v, tables, sequences, positions) = (x[0], x[1], x[2], x[4], x[5], x[6]);
     let layout = PoolShape::of(types[3])?;
     let (heads, dim, pages) = (types[0].shape()[1], layout.dim, types[4].shape()[1]);
@@ -324,9 +327,12 @@ fn paged_attention(x: &[&[f64]], types: &[&Type], scale: f64, pool: &mut [f64]) 
     let mut out = vec![0.0; q.len()];
     for (token, head) in tokens.flat_map(|token| (0..heads).map(move |head| (token, head))) {
         let at = (token * heads + head) * dim;
-        let keys: Vec<usize> =
-            (0..=positions[token] as usize).map(|p| key(token, head / (heads / layout.heads), p)).collect();
-        let scores: Vec<f64> = keys.iter().map(|&key| scale * dot(&q[at..at + dim], &pool[key..key + dim])).collect();
+        let keys: Vec<usize> = scoring
+            .visible(0, 1, positions[token] as usize + 1)
+            .map(|p| key(token, head / (heads / layout.heads), p))
+            .collect();
+        let scores: Vec<f64> =
+            keys.iter().map(|&key| score(scoring, &q[at..at + dim], &pool[key..key + dim])).collect();
         for (key, weight) in keys.iter().zip(log_softmax(&scores)) {
             for d in 0..dim {
                 out[at + d] += weight.exp() * pool[key + layout.value_offset() + d];

@@ -120,7 +120,7 @@ pub struct PagedAttention {
     pub pool_shape: PoolShape,
     /// Sequences, and pages for each.
     pub table_shape: [usize; 2],
-    pub scale_bits: u32,
+    pub scoring: Scoring,
     pub output: DType,
 }
 

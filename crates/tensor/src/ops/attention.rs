@@ -24,6 +24,18 @@ impl Attention {
     pub fn causal() -> Attention {
         Attention { causal: true, ..Attention::default() }
     }
+
+    fn scoring(&self, dim: usize) -> Result<Scoring, String> {
+        if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
+            return Err(format!("attention's soft cap must be a positive number, not {cap}"));
+        }
+        Ok(Scoring {
+            scale_bits: self.scale.unwrap_or((dim as f32).sqrt().recip()).to_bits(),
+            soft_cap_bits: self.soft_cap.map(f32::to_bits),
+            causal: self.causal,
+            window: self.window,
+        })
+    }
 }
 
 /// Where tokens stand in a paged cache. All three tensors are u32.
@@ -55,14 +67,9 @@ impl Tensor {
             let wrong = if self.shape().len() == 4 { keys } else { self };
             return wrong.refuse(format!("attention takes [batch, heads, length, dim], not {wrong:?}"));
         };
-        if let Some(cap) = options.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
-            return self.refuse(format!("attention's soft cap must be a positive number, not {cap}"));
-        }
-        let scoring = Scoring {
-            scale_bits: options.scale.unwrap_or((dim as f32).sqrt().recip()).to_bits(),
-            soft_cap_bits: options.soft_cap.map(f32::to_bits),
-            causal: options.causal,
-            window: options.window,
+        let scoring = match options.scoring(dim) {
+            Ok(scoring) => scoring,
+            Err(why) => return self.refuse(why),
         };
         let dtype = self.dtype().promote(keys.dtype()).promote(values.dtype());
         let [q, k, v] = [self, keys, values].map(|x| x.cast(dtype));
@@ -83,7 +90,27 @@ impl Tensor {
     /// [`crate::Device::state`] of shape `[pages, 2, kv heads, page size, dim]`. Scores are multiplied by `scale`.
     #[track_caller]
     pub fn paged_attention(&self, keys: &Tensor, values: &Tensor, pool: &Tensor, pages: &Pages, scale: f32) -> Tensor {
+        self.paged_attention_with(keys, values, pool, pages, &Attention { scale: Some(scale), ..Attention::causal() })
+    }
+
+    /// The same with a window or a soft cap. The options must be causal and have no mask. Pages that lie wholly before
+    /// a token's window are not read, so their entries in the tables may be anything.
+    #[track_caller]
+    pub fn paged_attention_with(
+        &self,
+        keys: &Tensor,
+        values: &Tensor,
+        pool: &Tensor,
+        pages: &Pages,
+        options: &Attention,
+    ) -> Tensor {
         let Pages { tables, sequences, positions } = pages;
-        Tensor::apply(Op::PagedAttention(scale.to_bits()), &[self, keys, values, pool, tables, sequences, positions])
+        match options.scoring(self.shape().last().copied().unwrap_or(1)) {
+            _ if options.mask.is_some() => self.refuse("paged attention takes no mask".into()),
+            Ok(scoring) => {
+                Tensor::apply(Op::PagedAttention(scoring), &[self, keys, values, pool, tables, sequences, positions])
+            }
+            Err(why) => self.refuse(why),
+        }
     }
 }

@@ -10,9 +10,15 @@ pub const GROUPS: &[Group] = &[dense, paged];
 /// Two sequences with scattered pages are filled in turn, then decoded together and alone.
 fn paged(device: &Device) -> Vec<Tensor> {
     let mut cases = Vec::new();
-    for (dtype, heads, kv_heads, dim, page, long) in
-        [(F32, 4, 2, 16, 4, 150), (BF16, 3, 1, 64, 16, 70), (F16, 2, 2, 20, 5, 21), (F32, 1, 1, 256, 16, 9)]
-    {
+    for (dtype, heads, kv_heads, dim, page, long, window, soft_cap) in [
+        (F32, 4, 2, 16, 4, 150, None, None),
+        (BF16, 3, 1, 64, 16, 70, None, None),
+        (F16, 2, 2, 20, 5, 21, None, None),
+        (F32, 1, 1, 256, 16, 9, None, None),
+        (F32, 2, 1, 16, 16, 150, Some(67), Some(1.5)),
+        (BF16, 2, 2, 16, 4, 9, Some(1), None),
+    ] {
+        let options = Attention { scale: Some(0.4), window, soft_cap, ..Attention::causal() };
         let per_sequence = usize::div_ceil(long + 2, page);
         let pool = device.state(dtype, [2 * per_sequence, 2, kv_heads, page, dim]).unwrap();
         let tables = words(
@@ -37,7 +43,8 @@ fn paged(device: &Device) -> Vec<Tensor> {
             let head = |heads, seed| random(F32, &[count, heads, dim], seed) * 2.0;
             let q = head(heads, seed).rms_norm(&random(F32, &[dim], 1), 1e-6).rope(&rotation(&pages.positions, dim));
             // Keys are exact in f32, so that the reference rounds them to the pool's type in the same way.
-            cases.push(q.paged_attention(&head(kv_heads, seed + 1), &head(kv_heads, seed + 2), &pool, &pages, 0.4));
+            let [k, v] = [1, 2].map(|more| head(kv_heads, seed + more));
+            cases.push(q.paged_attention_with(&k, &v, &pool, &pages, &options));
         }
     }
     cases

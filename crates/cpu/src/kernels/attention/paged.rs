@@ -27,10 +27,10 @@ impl Paged {
             mask: None,
             heads: shape.heads,
             queries: work.q.dims[0] * group,
-            positions: work.table_shape[1] * shape.page_size,
+            positions: (work.table_shape[1] * shape.page_size).min(work.scoring.window.unwrap_or(usize::MAX)),
             dims: [shape.dim; 2],
-            scale: f32::from_bits(work.scale_bits),
-            soft_cap: None,
+            scale: f32::from_bits(work.scoring.scale_bits),
+            soft_cap: work.scoring.soft_cap_bits.map(f32::from_bits),
             output: work.output,
         };
         Paged { problem, work: work.clone(), new: [&work.k, &work.v].map(|expr| Program::new(expr, isa)), group }
@@ -83,8 +83,9 @@ impl Source for Paged {
     }
 
     fn visible(&self, io: &Io, query: usize) -> (usize, Range<usize>) {
-        self.locate(io, query / self.group)
-            .map_or((usize::MAX, 0..0), |(sequence, position)| (sequence, 0..position + 1))
+        self.locate(io, query / self.group).map_or((usize::MAX, 0..0), |(sequence, position)| {
+            (sequence, self.work.scoring.visible(0, 1, position + 1))
+        })
     }
 
     fn fetch(&self, io: &Io, line: [usize; 2], positions: Range<usize>, space: &mut Workspace, _: &mut [u32]) {

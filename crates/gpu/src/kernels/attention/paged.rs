@@ -3,7 +3,7 @@
 //! A token's own key and value come from its expressions, not from the cache. So a lone token needs no launch to store
 //! them first, and its blocks fetch cached keys and values before the wait.
 
-use tilewright_graph::{Expr, PagedAttention, Result};
+use tilewright_graph::{Expr, PagedAttention, Result, UnaryOp};
 use tilewright_kernel::{Array, Usage, Val};
 
 use super::teams::Teams;
@@ -105,7 +105,11 @@ impl Layout<'_> {
 
         let q = self.head_of(f, &a.q, row);
         let [own_key, own_value] = [&a.k, &a.v].map(|expr| self.head_of(f, expr, token * kv_heads + kv_head));
-        let score = |key: &[Val<'k>]| teams.dot(f, &q, key) * f32::from_bits(a.scale_bits);
+        let (scale, cap) = (f32::from_bits(a.scoring.scale_bits), a.scoring.soft_cap_bits.map(f32::from_bits));
+        let score = |key: &[Val<'k>]| {
+            let product = teams.dot(f, &q, key);
+            cap.map_or_else(|| product * scale, |cap| (product * (scale / cap)).unary(UnaryOp::Tanh) * cap)
+        };
         // Every team starts from the token's own score; one team counts the token.
         let is_first = split.equals(0) & k.thread().lt(teams.lanes);
         let own = [k.float(1.0)].into_iter().chain(own_value.iter().copied());
@@ -115,7 +119,9 @@ impl Layout<'_> {
         let fetch = |position, live| {
             self.locate(f, &cache, position, live).map(|at| cache.pool.load(at, teams.vector, Some(live)))
         };
-        let cached = [k.uint(0), cache.is_real.select(cache.position, 0)];
+        let end = cache.is_real.select(cache.position, 0);
+        let reach = a.scoring.window.map(|window| u32::try_from(window - 1).unwrap_or(u32::MAX));
+        let cached = [reach.map_or(k.uint(0), |reach| end.max(reach) - reach), end];
         teams.attend(f, (row, split), start, cached, fetch, |key, _| score(key));
         if self.stores_own {
             self.store_own(f, &cache, &own_key, &own_value, is_first & (row % (heads / kv_heads)).equals(0));
