@@ -10,6 +10,11 @@ pub type Buffer = Arc<dyn Any + Send + Sync>;
 
 /// Bytes on the host that never change.
 pub trait HostBytes: Send + Sync {
+    /// Makes the bytes, if that was put off until they are needed. It comes before any other call.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The bytes.
     fn bytes(&self) -> &[u8];
 

@@ -14,6 +14,7 @@ mod lower;
 pub mod math;
 mod memory;
 mod op;
+pub mod packed;
 mod plan;
 pub mod reference;
 mod scalar;

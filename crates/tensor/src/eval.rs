@@ -101,6 +101,7 @@ impl Device {
     pub(crate) fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
         let mut pending = SmallVec::<[&Tensor; 4]>::new();
         for &tensor in tensors {
+            let tensor = tensor.packed().map_or(tensor, |packed| &packed.words);
             let node = tensor.node()?;
             if !node.is_pending() {
                 self.buffer(node, tensor.role)?;
@@ -165,6 +166,7 @@ impl Device {
         let mut source = node.source.lock();
         match &mut *source {
             Source::Host(bytes) => {
+                bytes.prepare()?;
                 let buffer = self.backend().upload(bytes.clone())?;
                 *source = Source::placed(self, buffer.clone());
                 Ok(buffer)
@@ -230,10 +232,11 @@ impl Tensor {
 
     /// Its bytes, as values of a type whose size divides theirs.
     fn read<T: bytemuck::AnyBitPattern + bytemuck::NoUninit>(&self) -> Result<Vec<T>> {
-        eval(&[self])?;
-        let node = self.node()?;
+        let plain = self.unpack();
+        eval(&[&plain])?;
+        let node = plain.node()?;
         if let Source::Host(host) = &*node.source.lock() {
-            return Ok(bytemuck::pod_collect_to_vec(host.bytes()));
+            return host.prepare().map(|()| bytemuck::pod_collect_to_vec(host.bytes()));
         }
         let device = node.home().map_or_else(Device::cpu, Ok)?;
         device.read(&device.buffer(node, self.role)?, node.ty.bytes() / size_of::<T>())

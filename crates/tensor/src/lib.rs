@@ -18,6 +18,7 @@ mod files;
 pub mod nn;
 mod operand;
 mod ops;
+mod packed;
 mod plans;
 mod print;
 mod program;
@@ -27,6 +28,7 @@ mod trace;
 
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
+pub use tilewright_graph::packed::Format;
 pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, ensure};
 pub use tilewright_kernel::Capabilities;
 

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use tilewright_graph::{Buffer, DType, Error, HostBytes, Op, Result, Role, Type, ensure};
 
 use crate::composite::Template;
+use crate::packed::Packed;
 use crate::{Device, Element};
 
 /// An array that is computed when it is needed. Clones are cheap and share their data.
@@ -24,6 +25,8 @@ pub(crate) struct Node {
     /// What computes it, or did.
     pub recipe: Option<Recipe>,
     pub source: Mutex<Source>,
+    /// For a quantised weight, what its recipe decodes.
+    pub packed: Option<Box<Packed>>,
 }
 
 #[derive(Clone, PartialEq, Hash)]
@@ -108,7 +111,7 @@ impl Tensor {
 
     /// Marks it as a model's weight: it is computed once, on its own, and devices may repack it for matmuls.
     pub fn into_weight(self) -> Tensor {
-        if self.role == Role::State { self } else { Tensor { role: Role::Weight, ..self } }
+        if self.role == Role::State || self.packed().is_some() { self } else { Tensor { role: Role::Weight, ..self } }
     }
 
     /// The size of each axis; none if it holds an error.
@@ -140,11 +143,17 @@ impl Tensor {
     }
 
     pub(crate) fn leaf(ty: Type, source: Source) -> Tensor {
-        Tensor { node: Ok(Arc::new(Node { ty, recipe: None, source: Mutex::new(source) })), role: Role::Data }
+        Tensor {
+            node: Ok(Arc::new(Node { ty, recipe: None, source: Mutex::new(source), packed: None })),
+            role: Role::Data,
+        }
     }
 
     pub(crate) fn computed(ty: Type, recipe: Recipe, source: Source) -> Tensor {
-        Tensor { node: Ok(Arc::new(Node { ty, recipe: Some(recipe), source: Mutex::new(source) })), role: Role::Data }
+        Tensor {
+            node: Ok(Arc::new(Node { ty, recipe: Some(recipe), source: Mutex::new(source), packed: None })),
+            role: Role::Data,
+        }
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {

@@ -30,9 +30,11 @@ impl Weights {
         Ok(Weights::new(if is_archive { load_npz(path) } else { load_safetensors(path) }?))
     }
 
-    /// The same, with every float converted to `dtype` when it is first used.
+    /// The same, with every float that is not quantised converted to `dtype` when it is first used.
     pub fn cast(&self, dtype: DType) -> Weights {
-        let converted = |tensor: &Tensor| if tensor.dtype().is_float() { tensor.cast(dtype) } else { tensor.clone() };
+        let converted = |tensor: &Tensor| {
+            if tensor.dtype().is_float() && tensor.format().is_none() { tensor.cast(dtype) } else { tensor.clone() }
+        };
         let all = Weights::new(self.tensors.iter().map(|(name, tensor)| (name, converted(tensor))));
         Weights { prefix: self.prefix.clone(), ..all }
     }

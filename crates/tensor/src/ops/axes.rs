@@ -87,7 +87,7 @@ impl Tensor {
     }
 
     /// Its shape with another size along one axis.
-    pub(super) fn shape_with(&self, axis: usize, size: usize) -> Vec<usize> {
+    pub(crate) fn shape_with(&self, axis: usize, size: usize) -> Vec<usize> {
         let mut shape = self.shape().to_vec();
         shape[axis] = size;
         shape

@@ -29,6 +29,12 @@ impl Tensor {
     pub fn take_axis(&self, axis: isize, indices: &Tensor) -> Tensor {
         let Some(axis) = self.axis(axis) else { return self.no_axis(axis) };
         let (before, after) = (&self.shape()[..axis], &self.shape()[axis + 1..]);
+        if let Some(packed) = self.packed().filter(|_| axis == 0) {
+            let (size, rows) = (self.shape()[0], after[..after.len() - 1].iter().product());
+            let firsts = indices.positions_in(size).minimum(size).reshape([indices.count(), 1]);
+            let taken = packed.take(&if rows == 1 { firsts } else { firsts * rows + Tensor::arange(rows) });
+            return taken.reshape([indices.shape(), after].concat());
+        }
         let mut column = vec![1; after.len() + 1];
         column[0] = indices.count();
         let positions = indices.positions_in(self.shape()[axis]).reshape(column);

@@ -16,6 +16,9 @@ impl Tensor {
     /// The same, on a required engine or tile size. Evaluation fails where the device cannot serve them.
     #[track_caller]
     pub fn matmul_with(&self, other: &Tensor, tiling: Tiling) -> Tensor {
+        if let Some(weight) = other.transposed_packed().filter(|_| tiling == Tiling::default()) {
+            return self.linear(&weight);
+        }
         let (a, b) = (self.shape(), other.shape());
         let ((left, rows, depth), (right, other_depth, columns)) = match (a, b) {
             ([], _) | (_, []) => return self.misfit(other, "a scalar has no rows"),

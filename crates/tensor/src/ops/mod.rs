@@ -7,6 +7,7 @@ mod compare;
 mod create;
 mod division;
 mod einsum;
+mod experts;
 mod functions;
 mod index;
 mod join;

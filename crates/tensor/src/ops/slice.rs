@@ -129,6 +129,8 @@ impl Tensor {
             self.take_axis(axis, &Tensor::range(crate::DType::U32, range.end - 1, range.start as i64 - 1, step))
         } else if len == self.shape()[index] {
             self.clone()
+        } else if self.packed().is_some() && index + 2 == self.rank() && step > 0 {
+            self.take_rows(&Vec::from_iter(range.step_by(stride)))
         } else {
             let start = if step < 0 { range.end - len } else { range.start };
             Tensor::apply(Op::Slice { axis: index, start, len, step: stride }, &[self])

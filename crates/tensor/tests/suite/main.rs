@@ -14,6 +14,7 @@ mod fusion;
 mod matmul;
 mod nn;
 mod numpy;
+mod packed;
 mod random_graphs;
 mod random_products;
 mod sampling;
