@@ -117,6 +117,7 @@ impl Op {
                 ensure!(fits, "cannot multiply {a} by the transpose of {b}");
                 resized(a, a.dtype().promote(b.dtype()), rank - 1, b.shape()[rank - 2])
             }
+            (Op::Linear(packing), _) => crate::linear::infer(*packing, operands),
             (Op::Rows(function), [x, ..]) => rows(*function, operands).map(|()| (*x).clone()),
             (Op::Attention(scoring), [q, k, v, mask @ ..]) if mask.len() <= 1 => {
                 attention(scoring, q, k, v, mask.first())

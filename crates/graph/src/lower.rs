@@ -122,8 +122,14 @@ impl Lowering<'_> {
             }
             Op::Matmul(tiling) => {
                 e.push(TermOp::Product(0), DType::F32);
-                let branch = Branch { matrices: vec![self.loaded(operands[1])], epilogue: e.finish(dtype) };
+                let branch =
+                    Branch { matrices: vec![self.loaded(operands[1])], layouts: Vec::new(), epilogue: e.finish(dtype) };
                 return Ok(Work::Matmul(Matmul { a: self.loaded(operands[0]), branches: vec![branch], tiling }));
+            }
+            Op::Linear(packing) => {
+                let (a, values) =
+                    (self.loaded(operands[0]), Vec::from_iter(operands[1..].iter().map(|&id| self.dense(id))));
+                return Ok(Work::Matmul(crate::linear::lower(packing, a, &nodes[operands[1]].ty, &values, &node.ty)));
             }
             Op::Attention(scoring) => {
                 let ([q, k, v], mask) =

@@ -62,6 +62,10 @@ pub enum Op {
     Threshold,
     /// `(a [batch..., m, k], b [batch..., n, k])`, in f32, f16 or bf16, gives `[batch..., m, n]`, summed in f32.
     Matmul(Tiling),
+    /// `(a [m, k], words [1, _])` gives f32 `[m, n]`, the product with the transpose of a quantised matrix. Devices may
+    /// round `a` to 8 bits. With u32 `choices [m]` as well, `a` is `[m, 1, k]` and each row meets the matrix that it
+    /// chooses, or zeros: of quantised `words [count, _]`, or with no packing of floats `[count, n, k]`.
+    Linear(Option<crate::packed::Packing>),
     /// A function of each row of floats.
     Rows(RowFunction),
     /// `q [batch, heads, queries, dim]`, `k [batch, kv heads, keys, dim]` and `v [batch, kv heads, keys, value dim]`, of

@@ -38,6 +38,9 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
                 };
                 (0..node.ty.count()).step_by(width).flat_map(row).collect()
             }
+            Op::Linear(packing) => {
+                crate::linear::evaluate(packing, &x, &types, node.ty.shape()[node.ty.shape().len() - 1])
+            }
             Op::Scan(op) => scan(op, types[0], x[0]),
             Op::Scatter(join) => scatter(join, &x, &types),
             Op::ArgSort(keep) => x[0].chunks(types[0].shape()[1]).flat_map(|keys| smallest(keep, keys)).collect(),

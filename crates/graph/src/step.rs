@@ -85,8 +85,10 @@ impl Matmul {
 /// One output of a [`Matmul`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Branch {
-    /// Right operands: plain loads of `[batch..., n, k]`.
+    /// Right operands, `[batch..., n, k]`: plain loads, but for those of [`crate::Op::Linear`].
     pub matrices: Vec<Expr>,
+    /// Theirs, if they are quantised; see [`Branch::packed`].
+    pub layouts: Vec<crate::packed::Layout>,
     /// An elementwise function, over `[batch..., m, n]`, of the products with them.
     pub epilogue: Expr,
 }
@@ -197,7 +199,7 @@ impl fmt::Display for Work {
             }
             Work::Matmul(Matmul { a, branches, .. }) => {
                 write!(f, "matmul {:?}{} by", a.dims, fused(a, "+prologue"))?;
-                for Branch { matrices, epilogue } in branches {
+                for Branch { matrices, epilogue, .. } in branches {
                     write!(f, " {}x{}{}", matrices.len(), epilogue.width(), fused(epilogue, "+epilogue"))?;
                 }
             }

@@ -56,6 +56,8 @@ impl Kernel {
                 },
                 (to, Operation::Binary(op, a, b)) => ty(a) == ty(b) && op.result(ty(a)) == Some(to),
                 (to, Operation::Fma(a, b, c)) => [ty(a), ty(b), ty(c), to] == [F32; 4],
+                (to, Operation::Dot(a, b, c)) => [ty(a), ty(b), ty(c), to] == [U32, U32, DType::I32, DType::I32],
+                (to, Operation::Bytes(a, b, c)) => [ty(a), ty(b), ty(c), to] == [U32; 4],
                 (to, Operation::Pack(dtype, a, b)) => {
                     matches!((dtype, ty(a), ty(b), to), (DType::F16 | DType::BF16, F32, F32, U32))
                 }

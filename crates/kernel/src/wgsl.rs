@@ -164,6 +164,13 @@ impl Emitter<'_> {
             },
             Operation::Binary(op, a, b) => binary(op, self.kernel.types[a.0], a, b),
             Operation::Fma(a, b, c) => format!("fma({a}, {b}, {c})"),
+            Operation::Dot(a, b, c) => format!("dot(vec4<i32>(unpack4xU8({a})), unpack4xI8({b})) + {c}"),
+            Operation::Bytes(a, b, c) => {
+                let names = format!("(vec4({c}) >> vec4(0u, 4u, 8u, 12u))");
+                format!(
+                    "pack4xU8(select(vec4({a}), vec4({b}), ({names} & vec4(4u)) != vec4(0u)) >> (({names} & vec4(3u)) * 8u))"
+                )
+            }
             Operation::Pack(..) => UNPORTABLE.into(),
             Operation::Select(condition, a, b) => format!("select({b}, {a}, {condition})"),
             Operation::Shuffle(a, mask) => format!("subgroupShuffleXor({a}, {mask}u)"),

@@ -14,11 +14,11 @@ const MAX_MATRICES: usize = 4;
 impl Fuser<'_> {
     /// Moves a matmul into an earlier one with the same left operand, if its right operand is ready by then.
     pub(super) fn join_sibling_matmuls(&mut self) {
-        let mut hosts: FxHashMap<(Expr, Tiling), usize> = FxHashMap::default();
+        let mut hosts: FxHashMap<(Expr, Tiling, bool), usize> = FxHashMap::default();
         for at in 0..self.steps.len() {
             let Some(Work::Matmul(Matmul { a, branches, tiling })) = self.work(at) else { continue };
-            let key = (a.clone(), *tiling);
-            let ready = branches[0].matrices[0].as_load().and_then(|(value, _)| self.writer[value]);
+            let key = (a.clone(), *tiling, branches[0].layouts.is_empty());
+            let ready = branches[0].matrices[0].clone().inputs_mut().filter_map(|value| self.writer[*value]).max();
             let host = hosts.get(&key).copied().filter(|&host| {
                 matches!(self.work(host), Some(Work::Matmul(m)) if m.branches.len() < MAX_MATRICES)
                     && ready < Some(host)
@@ -100,5 +100,6 @@ fn join(taken: &[(usize, &Branch)], map: &Map, result: usize) -> Option<Branch> 
         epilogue = substitute(&epilogue, value, &Map { expr, per_row: false })?;
         matrices.extend(branch.matrices.iter().cloned());
     }
-    Some(Branch { matrices, epilogue })
+    let layouts = taken.iter().flat_map(|(_, branch)| &branch.layouts).copied().collect();
+    Some(Branch { matrices, layouts, epilogue })
 }

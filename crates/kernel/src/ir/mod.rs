@@ -83,6 +83,10 @@ pub enum Operation {
     Fma(Value, Value, Value),
     /// Two floats rounded to f16 or bf16, the first in a word's low half. It needs [`crate::MatrixUnit`]'s support.
     Pack(DType, Value, Value),
+    /// The third value, an i32, plus the products of the first word's unsigned bytes and the second's signed ones.
+    Dot(Value, Value, Value),
+    /// Four of the eight bytes of two words, which the third's lowest four nibbles name. Each of those is below 8.
+    Bytes(Value, Value, Value),
     /// The second value where the first holds, else the third.
     Select(Value, Value, Value),
     /// The value in the thread whose index differs by this xor mask. The whole subgroup must take part.
@@ -95,7 +99,10 @@ impl Operation {
         let values = match self {
             Operation::Unary(_, a) | Operation::Shuffle(a, _) => [Some(a), None, None],
             Operation::Binary(_, a, b) | Operation::Pack(_, a, b) => [Some(a), Some(b), None],
-            Operation::Fma(a, b, c) | Operation::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+            Operation::Fma(a, b, c)
+            | Operation::Dot(a, b, c)
+            | Operation::Bytes(a, b, c)
+            | Operation::Select(a, b, c) => [Some(a), Some(b), Some(c)],
             _ => [None; 3],
         };
         values.into_iter().flatten()

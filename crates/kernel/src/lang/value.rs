@@ -172,6 +172,16 @@ impl<'k> Val<'k> {
         self.k.compute(Operation::Fma(self.id, a.id, b.id), DType::F32)
     }
 
+    /// `sum`, an i32, plus the products of this word's unsigned bytes and the signed ones of `other`.
+    pub fn dot_bytes(self, other: Val<'k>, sum: Val<'k>) -> Val<'k> {
+        self.k.compute(Operation::Dot(self.id, other.id, sum.id), DType::I32)
+    }
+
+    /// Four of the bytes of this word and of `high`, which the lowest nibbles of `names`, each below 8, name.
+    pub fn pick_bytes(self, high: impl Operand<'k>, names: impl Operand<'k>) -> Val<'k> {
+        self.k.compute(Operation::Bytes(self.id, high.within(self.k).id, names.within(self.k).id), DType::U32)
+    }
+
     /// `then` where this bool holds, else `otherwise`.
     pub fn select(self, then: impl Operand<'k>, otherwise: impl Operand<'k>) -> Val<'k> {
         let (a, b) = (then.within(self.k), otherwise.within(self.k));

@@ -187,6 +187,8 @@ impl Emitter<'_> {
             },
             Operation::Binary(op, a, b) => self.binary(op, self.kernel.types[a.0], &d, &n(a), &n(b)),
             Operation::Fma(a, b, c) => format!("fma.rn.f32 {d}, {}, {}, {}", n(a), n(b), n(c)),
+            Operation::Dot(a, b, c) => format!("dp4a.u32.s32 {d}, {}, {}, {}", n(a), n(b), n(c)),
+            Operation::Bytes(a, b, c) => format!("prmt.b32 {d}, {}, {}, {}", n(a), n(b), n(c)),
             Operation::Pack(_, a, b) if self.sm < 80 => {
                 format!(
                     "cvt.rn.f16.f32 %half, {};\ncvt.rn.f16.f32 %high, {};\nmov.b32 {d}, {{%half, %high}}",

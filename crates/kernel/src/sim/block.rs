@@ -126,6 +126,14 @@ impl<'a> Machine<'a> {
             },
             Operation::Binary(op, a, b) => BinaryOp::apply(op, types[a.0], out, words(a), words(b)),
             Operation::Fma(a, b, c) => each(out, |t| float(a, t).mul_add(float(b, t), float(c, t)).to_bits()),
+            Operation::Dot(a, b, c) => each(out, |t| {
+                let pairs = words(a)[t].to_le_bytes().into_iter().zip(words(b)[t].to_le_bytes());
+                pairs.fold(words(c)[t], |sum, (a, b)| sum.wrapping_add_signed(i32::from(a) * i32::from(b as i8)))
+            }),
+            Operation::Bytes(a, b, c) => each(out, |t| {
+                let bytes = [a, b].map(|value| words(value)[t].to_le_bytes());
+                u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes.as_flattened()[(words(c)[t] >> shift & 7) as usize]))
+            }),
             Operation::Pack(dtype, a, b) => {
                 let narrow = |x| {
                     u32::from(if dtype == DType::F16 {
