@@ -143,6 +143,9 @@ impl Op {
                 [rows, 1..=MAX_INDEXED] if scores == logits && scores.dtype() == F32 => Type::new(U32, [rows, 2]),
                 _ => Err(Error::Invalid(format!("cannot pick from the rows of {scores} and {logits}"))),
             },
+            (&Op::Custom(ref custom, which), _) if which < custom.routine().results().len() => {
+                Ok(custom.routine().results()[which].clone())
+            }
             _ => Err(Error::Invalid(format!("{self:?} does not take {} operands", operands.len()))),
         }
     }

@@ -4,6 +4,7 @@
 //! places in one arena. The result is a [`Plan`], which a [`Backend`] turns into something it can run.
 
 mod backend;
+mod custom;
 mod dtype;
 mod error;
 mod expr;
@@ -24,6 +25,7 @@ mod terms;
 mod view;
 
 pub use backend::{Backend, Buffer, Executable, HostBytes, Replay};
+pub use custom::{Custom, CustomStep, Routine, Strided};
 pub use dtype::{DType, Type};
 pub use error::{Error, Result};
 pub use expr::{Expr, Term, TermId, TermOp};

@@ -1,9 +1,12 @@
 //! Turns a graph into one step per computing node. Views cost nothing: they become the strides of loads.
 
+use rustc_hash::FxHashMap;
+
 use crate::expr::ExprBuilder;
 use crate::{
-    Attention, Branch, DType, Expr, Graph, Map, Matmul, Node, NodeId, Op, PagedAttention, Part, Pick, Place, PoolShape,
-    Result, Role, Scan, Scatter, Sort, TermId, TermOp, Threshold, Type, Value, View, Work, terms,
+    Attention, Branch, Custom, CustomStep, DType, Expr, Graph, Map, Matmul, Node, NodeId, Op, PagedAttention, Part,
+    Pick, Place, PoolShape, Result, Role, Scan, Scatter, Sort, Strided, TermId, TermOp, Threshold, Type, Value, View,
+    Work, terms,
 };
 
 /// A step whose work still names the plan's values directly.
@@ -25,10 +28,13 @@ struct Lowering<'a> {
     values: Vec<Value>,
     drafts: Vec<Draft>,
     inputs: usize,
+    /// The first result of each routine that has a step.
+    calls: FxHashMap<(&'a Custom, &'a [NodeId]), usize>,
 }
 
 pub(crate) fn lower(graph: &Graph) -> Result<(Vec<Value>, Vec<Draft>)> {
-    let mut lowering = Lowering { nodes: graph.nodes(), aliases: vec![], values: vec![], drafts: vec![], inputs: 0 };
+    let (aliases, values, drafts, calls) = Default::default();
+    let mut lowering = Lowering { nodes: graph.nodes(), aliases, values, drafts, inputs: 0, calls };
     for node in graph.nodes() {
         let alias = lowering.node(node)?;
         lowering.aliases.push(alias);
@@ -43,8 +49,8 @@ pub(crate) fn lower(graph: &Graph) -> Result<(Vec<Value>, Vec<Draft>)> {
     Ok((lowering.values, lowering.drafts))
 }
 
-impl Lowering<'_> {
-    fn node(&mut self, node: &Node) -> Result<Alias> {
+impl<'a> Lowering<'a> {
+    fn node(&mut self, node: &'a Node) -> Result<Alias> {
         let (shape, operands) = (node.ty.shape(), &node.operands[..]);
         let value = match &node.op {
             Op::Input(ty, role) => {
@@ -74,12 +80,34 @@ impl Lowering<'_> {
                 alias.view.strides[axis] *= if len > 1 { step } else { 0 };
                 return Ok(alias);
             }
+            Op::Custom(custom, which) => self.call(custom, operands) + which,
             _ => {
                 let work = self.work(node)?;
                 self.emit(work, &node.ty)
             }
         };
         Ok(Alias { value, view: View::dense(shape) })
+    }
+
+    /// The value of a routine's first result, which the others follow.
+    fn call(&mut self, custom: &'a Custom, operands: &'a [NodeId]) -> usize {
+        *self.calls.entry((custom, operands)).or_insert_with(|| {
+            let (first, results) = (self.values.len(), custom.routine().results());
+            let strided = |&id: &NodeId| {
+                let Alias { value: input, view } = self.aliases[id].clone();
+                Strided { input, ty: self.nodes[id].ty.clone(), view }
+            };
+            let step = CustomStep { custom: custom.clone(), operands: operands.iter().map(strided).collect() };
+            self.values.extend(results.iter().map(|ty| Value {
+                ty: ty.clone(),
+                role: Role::Data,
+                place: Place::Arena(0),
+            }));
+            if results[0].count() > 0 {
+                self.drafts.push(Draft { work: Work::Custom(step), outputs: (first..self.values.len()).collect() });
+            }
+            first
+        })
     }
 
     fn work(&mut self, node: &Node) -> Result<Work> {

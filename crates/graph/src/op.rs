@@ -1,4 +1,4 @@
-use crate::{BinaryOp, DType, Error, ReduceOp, Result, Type, UnaryOp, ensure};
+use crate::{BinaryOp, Custom, DType, Error, ReduceOp, Result, Type, UnaryOp, ensure};
 
 /// What a plan may assume of an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +83,8 @@ pub enum Op {
     /// `(scores, logits)`, both f32 `[rows, n]`, gives u32 `[rows, 2]`: the index of each row's highest score (the
     /// first of equals; NaN is highest), and the f32 bits of the log-softmax of the logits at that index.
     Pick,
+    /// The nth result of a routine. Nodes that differ only in that number share one step.
+    Custom(Custom, usize),
 }
 
 /// A function of a row, whose operands have the first one's shape or that of one row. Epsilons are f32 bits.

@@ -41,6 +41,12 @@ pub fn evaluate(graph: &Graph, inputs: &mut [Vec<f64>]) -> Result<Vec<Vec<f64>>>
             Op::Linear(packing) => {
                 crate::linear::evaluate(packing, &x, &types, node.ty.shape()[node.ty.shape().len() - 1])
             }
+            Op::Custom(ref custom, which) => {
+                let recast = |values: &[f64], from, to| values.iter().map(|&value| cast(from, to, value)).collect();
+                let operands = x.iter().zip(&types).map(|(x, ty)| recast(x, ty.dtype(), DType::F64));
+                let results = custom.routine().evaluate(&Vec::from_iter(operands), &types)?;
+                recast(&results[which], DType::F64, node.ty.dtype())
+            }
             Op::Scan(op) => scan(op, types[0], x[0]),
             Op::Scatter(join) => scatter(join, &x, &types),
             Op::ArgSort(keep) => x[0].chunks(types[0].shape()[1]).flat_map(|keys| smallest(keep, keys)).collect(),

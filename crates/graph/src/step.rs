@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{DType, Expr, PoolShape, ReduceOp, Scoring, Tiling, View};
+use crate::{CustomStep, DType, Expr, PoolShape, ReduceOp, Scoring, Tiling, View};
 
 /// Stores an expression, densely.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -148,6 +148,7 @@ pub enum Work {
     Attention(Box<Attention>),
     PagedAttention(Box<PagedAttention>),
     Pick(Pick),
+    Custom(CustomStep),
 }
 
 impl Work {
@@ -166,6 +167,7 @@ impl Work {
             Work::Attention(a) => [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).collect(),
             Work::PagedAttention(attention) => vec![&mut attention.q, &mut attention.k, &mut attention.v],
             Work::Pick(pick) => vec![&mut pick.scores, &mut pick.logits],
+            Work::Custom(_) => Vec::new(),
         }
     }
 
@@ -174,6 +176,8 @@ impl Work {
         self.exprs_mut().into_iter().flat_map(Expr::inputs_mut).for_each(&mut visit);
         if let Work::PagedAttention(a) = self {
             [&mut a.pool, &mut a.tables, &mut a.sequences, &mut a.positions].into_iter().for_each(visit);
+        } else if let Work::Custom(step) = self {
+            step.operands.iter_mut().for_each(|operand| visit(&mut operand.input));
         }
     }
 }
@@ -212,6 +216,7 @@ impl fmt::Display for Work {
             Work::PagedAttention(attention) => {
                 write!(f, "attention {:?}{}", attention.q.dims, fused(&attention.q, "+prologue"))?
             }
+            Work::Custom(step) => step.custom.routine().fmt(f)?,
             Work::Pick(pick) => write!(f, "pick {:?}{}", pick.scores.dims, fused(&pick.scores, "+prologue"))?,
         }
         if f.alternate() {

@@ -89,7 +89,7 @@ impl Site<'_> {
         sizes: Sizes,
         body: impl FnOnce(&Frame) -> usize,
     ) -> Result<Recipe> {
-        debug_assert!(super::kernel_names().contains(&name));
+        debug_assert!(super::kernel_names().contains(&name) || matches!(self.work, Work::Custom(_)));
         let k = Builder::new(name, threads, self.capabilities);
         let (buffers, scratch_bytes, largest) = Default::default();
         let frame = Frame { k: &k, site: self, sizes, buffers, scratch_bytes, largest };

@@ -60,6 +60,7 @@ pub fn build(site: &Site) -> Result<Vec<Recipe>> {
         Work::Threshold(threshold) => threshold::build(&site, threshold),
         Work::Matmul(matmul) => matmul::build(&site, matmul),
         Work::PagedAttention(attention) => attention::paged(&site, attention),
+        Work::Custom(_) => Err(tilewright_graph::Error::Invalid(format!("a GPU cannot run `{}`", site.work))),
         Work::Pick(pick) => pick::build(&site, pick),
         Work::Attention(attention) => attention::build(&site, attention),
     }
@@ -75,6 +76,7 @@ fn expressions(work: &Work) -> Vec<&Expr> {
         Work::Threshold(search) => vec![&search.keys, &search.weights, &search.targets],
         Work::Matmul(matmul) => matmul.branches.iter().map(|branch| &branch.epilogue).chain([&matmul.a]).collect(),
         Work::PagedAttention(attention) => vec![&attention.q, &attention.k, &attention.v],
+        Work::Custom(_) => Vec::new(),
         Work::Pick(pick) => vec![&pick.scores, &pick.logits],
         Work::Attention(attention) => attention.mask.iter().collect(),
     }

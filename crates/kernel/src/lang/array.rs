@@ -17,6 +17,19 @@ impl<'k> Array<'k> {
         self.dtype
     }
 
+    /// The kernel that it belongs to.
+    pub fn builder(self) -> &'k Builder {
+        self.k
+    }
+
+    /// Lengthens a shared array to at least `len` elements.
+    pub fn reserve(self, len: u32) {
+        if let Memory::Shared(index) = self.memory {
+            let words = &mut self.k.state.borrow_mut().kernel.shared[index];
+            *words = len.max(*words);
+        }
+    }
+
     /// One element.
     pub fn get(self, index: impl Operand<'k>) -> Val<'k> {
         self.load(index.within(self.k), 1, None)[0]

@@ -92,8 +92,8 @@ impl Source {
     }
 
     /// Tiles of `[rows, depth]`, both multiples of 64.
-    pub fn tiles<'f, 'k>(&'f self, f: &'f Frame<'k>, [rows, depth]: [u32; 2]) -> Tiles<'f, 'k> {
-        let ((lines, len), operand) = (self.operand.as_stored(rows, depth), &self.operand);
+    pub fn tiles<'f, 'k>(&'f self, f: &'f Frame<'k>, tile: [u32; 2]) -> Tiles<'f, 'k> {
+        let operand = &self.operand;
         let (array, offset, axes) = match self.copy {
             Some(region) => (f.region(region, self.planes.dtype, Usage::READ), 0, self.copied()),
             None => {
@@ -103,9 +103,8 @@ impl Source {
             }
         };
         let strides = [1, 2, 3].map(|i| axes[i].stride.max(8) as u32);
-        let map =
-            array.tile_map(lines, Extent { offset: offset as u32, sizes: axes.map(|axis| axis.size as u32), strides });
-        Tiles { f, source: self, map, panel: lines * TileMap::LINE_WORDS, panels: len / TileMap::LINE }
+        let extent = Extent { offset: offset as u32, sizes: axes.map(|axis| axis.size as u32), strides };
+        Tiles { f, source: self, panels: Panels::new(array, extent, tile, operand.is_transposed()) }
     }
 }
 
@@ -114,14 +113,54 @@ fn distinct(operand: &Operand) -> Vec<Axis> {
     operand.batch.iter().copied().filter(|axis| axis.stride > 0).collect()
 }
 
-/// A source's tiles in shared memory: plane by plane, in panels of lines that are 64 elements long.
+/// A tile as the copy engine leaves it in shared memory: in panels of lines that are 64 elements long.
+pub struct Panels {
+    map: usize,
+    /// Words in a panel, and their number.
+    panel: u32,
+    count: u32,
+    /// A line is a depth, and not a row.
+    is_transposed: bool,
+}
+
+impl Panels {
+    /// For tiles of `[rows, depth]`.
+    pub fn new(array: Array, extent: Extent, [rows, depth]: [u32; 2], is_transposed: bool) -> Panels {
+        let (lines, len) = if is_transposed { (depth, rows) } else { (rows, depth) };
+        let map = array.tile_map(lines, extent);
+        Panels { map, panel: lines * TileMap::LINE_WORDS, count: len / TileMap::LINE, is_transposed }
+    }
+
+    pub fn words(&self) -> u32 {
+        self.count * self.panel
+    }
+
+    /// Starts copying the tile at these coordinates of the extent to the word `to` of a stage.
+    pub fn copy<'k>(&self, stage: &Stage<'k>, to: u32, [along, line, inner, outer]: [Val<'k>; 4]) {
+        for panel in 0..self.count {
+            let place = stage.words.place(stage.start + (to + panel * self.panel));
+            along.builder().copy_tile(self.map, [along + panel * TileMap::LINE, line, inner, outer], place, stage.full);
+        }
+    }
+
+    /// Sixteen depths of the tile at the word `at` of a stage, from the `group`th 64 rows on.
+    pub fn at<'k>(&self, stage: &Stage<'k>, at: u32, group: Val<'k>, depth: u32) -> Tile {
+        let within = match self.is_transposed {
+            true => group * self.panel + depth * TileMap::LINE_WORDS,
+            false => {
+                group * (GROUP_ROWS * TileMap::LINE_WORDS)
+                    + (depth / TileMap::LINE * self.panel + depth % TileMap::LINE / 2)
+            }
+        };
+        Tile { at: stage.words.place(stage.start + at + within), transposed: self.is_transposed.then_some(self.panel) }
+    }
+}
+
+/// A source's tiles in shared memory, plane by plane.
 pub struct Tiles<'f, 'k> {
     f: &'f Frame<'k>,
     source: &'f Source,
-    map: usize,
-    /// Words in a panel, and panels in a plane.
-    panel: u32,
-    panels: u32,
+    panels: Panels,
 }
 
 impl<'k> Tiles<'_, 'k> {
@@ -130,7 +169,7 @@ impl<'k> Tiles<'_, 'k> {
     }
 
     pub fn words(&self) -> u32 {
-        self.planes().count * self.panels * self.panel
+        self.planes().count * self.panels.words()
     }
 
     /// The copy engine's last two coordinates for a batch index.
@@ -147,31 +186,14 @@ impl<'k> Tiles<'_, 'k> {
     /// Starts copying the tile at a row and depth to the word `to` of a stage.
     pub fn copy(&self, stage: &Stage<'k>, to: u32, [inner, outer]: [Val<'k>; 2], row: Val<'k>, depth: Val<'k>) {
         let (line, along) = self.source.operand.as_stored(row, depth);
-        for (plane, panel) in
-            (0..self.planes().count).flat_map(|plane| (0..self.panels).map(move |panel| (plane, panel)))
-        {
-            let place = stage.words.place(stage.start + (to + (plane * self.panels + panel) * self.panel));
-            self.f.k.copy_tile(
-                self.map,
-                [along + panel * TileMap::LINE, line, inner + plane, outer],
-                place,
-                stage.full,
-            );
+        for plane in 0..self.planes().count {
+            self.panels.copy(stage, to + plane * self.panels.words(), [along, line, inner + plane, outer]);
         }
     }
 
     /// Sixteen depths of a plane of the tile at the word `at` of a stage, from the `group`th 64 rows on.
     pub fn at(&self, stage: &Stage<'k>, at: u32, plane: u32, group: Val<'k>, depth: u32) -> Tile {
-        let (start, is_transposed) =
-            (stage.start + (at + plane * self.panels * self.panel), self.source.operand.is_transposed());
-        let within = match is_transposed {
-            true => group * self.panel + depth * TileMap::LINE_WORDS,
-            false => {
-                group * (GROUP_ROWS * TileMap::LINE_WORDS)
-                    + (depth / TileMap::LINE * self.panel + depth % TileMap::LINE / 2)
-            }
-        };
-        Tile { at: stage.words.place(start + within), transposed: is_transposed.then_some(self.panel) }
+        self.panels.at(stage, at + plane * self.panels.words(), group, depth)
     }
 }
 
@@ -192,26 +214,32 @@ pub struct Stage<'k> {
 }
 
 impl<'f, 'k> Ring<'f, 'k> {
+    /// A ring over `stages` times `stage_words` words, which is still to be started.
+    pub fn new(f: &'f Frame<'k>, words: Array<'k>, stages: u32, stage_words: u32) -> Self {
+        Ring { f, words, signals: f.k.shared(DType::U32, 4 * stages), stages, stage_words }
+    }
+
     /// Rings for a block whose last warpgroup fills them, each given as its stages and their words.
     pub fn set_up<const N: usize>(f: &'f Frame<'k>, sizes: [(u32, u32); N]) -> [Self; N] {
+        let arrays = sizes.map(|(stages, words)| (f.k.shared(DType::U32, stages * words), stages, words));
+        let rings = arrays.map(|(words, stages, stage_words)| Ring::new(f, words, stages, stage_words));
+        Ring::start(f, rings.iter(), f.k.threads() - GROUP);
+        rings
+    }
+
+    /// Sets up the signals of rings that this many threads read.
+    pub fn start<'r>(f: &Frame<'k>, rings: impl Iterator<Item = &'r Self>, readers: u32)
+    where
+        Self: 'r,
+    {
         let k = f.k;
-        let arrays = sizes.map(|(stages, words)| (k.shared(DType::U32, stages * words), stages, words));
-        let rings = arrays.map(|(words, stages, stage_words)| Ring {
-            f,
-            words,
-            signals: k.shared(DType::U32, 4 * stages),
-            stages,
-            stage_words,
-        });
         k.when(k.thread().equals(0), || {
-            for (ring, stage) in rings.iter().flat_map(|ring| (0..ring.stages).map(move |stage| (ring, k.uint(stage))))
-            {
+            for (ring, stage) in rings.flat_map(|ring| (0..ring.stages).map(move |stage| (ring, k.uint(stage)))) {
                 k.matrix(Matrix::InitSignal { signal: ring.signal(stage, 0), count: 1 });
-                k.matrix(Matrix::InitSignal { signal: ring.signal(stage, 1), count: (k.threads() - GROUP) / 32 });
+                k.matrix(Matrix::InitSignal { signal: ring.signal(stage, 1), count: readers / 32 });
             }
         });
         k.barrier();
-        rings
     }
 
     /// Has one thread of the last warpgroup run `produce`, and gives that group's registers to the others.
