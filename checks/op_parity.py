@@ -38,6 +38,11 @@ def scatter(base: Array, axis: int, indices: Array, updates: Any, add: bool = Fa
     return result
 
 
+def cut(x: Array, *shape: int) -> Array:
+    """The first elements of a vector, in this shape."""
+    return x[: np.prod(shape)].reshape(shape)
+
+
 def descending(x: Array, axis: int) -> Any:
     """The indices of a stable sort, largest first."""
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
@@ -72,7 +77,7 @@ def compare(result: Any, want: Array, has_floor: bool) -> None:
 def check_results(stem: Path, inputs: dict[str, Any]) -> tuple[int, int]:
     """The numbers of results and of wrong ones."""
     names = {"np": np, "torch": torch, "F": torch.nn.functional} | {name: widened(x) for name, x in inputs.items()}
-    names |= {function.__name__: function for function in (pt, scatter, descending, rope)}
+    names |= {function.__name__: function for function in (pt, scatter, cut, descending, rope)}
     results, wrong = safetensors.torch.load_file(f"{stem}.results.safetensors"), 0
     for expression, result in results.items():
         try:

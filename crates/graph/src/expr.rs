@@ -179,7 +179,19 @@ impl Expr {
 
     /// Joins neighbouring axes that every view walks as one. Rows stay whole where terms depend on them.
     pub(crate) fn coalesce(&mut self) {
-        let axes = self.dims.len() - usize::from(self.is_row_wise());
+        self.coalesce_first(self.dims.len() - usize::from(self.is_row_wise()));
+    }
+
+    /// The same for all but the last axis, where the values go to `target`.
+    pub(crate) fn coalesce_rows(&mut self, target: &mut View) {
+        self.terms.push(Term { op: TermOp::Index(target.clone()), dtype: DType::U32 });
+        self.coalesce_first(self.dims.len() - 1);
+        if let Some(Term { op: TermOp::Index(joined), .. }) = self.terms.pop() {
+            *target = joined;
+        }
+    }
+
+    fn coalesce_first(&mut self, axes: usize) {
         for inner in (1..axes).rev() {
             let (outer_size, inner_size) = (self.dims[inner - 1], self.dims[inner]);
             let mut views = self.terms.iter().filter_map(|term| term.op.view());

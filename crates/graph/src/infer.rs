@@ -118,6 +118,10 @@ impl Op {
                 resized(a, a.dtype().promote(b.dtype()), rank - 1, b.shape()[rank - 2])
             }
             (Op::Linear(packing), _) => crate::linear::infer(*packing, operands),
+            (Op::Conv(slides), [x, weights, bias @ ..]) if bias.len() <= 1 => {
+                crate::window::infer_conv(slides, x, weights, bias.first())
+            }
+            (Op::Pool(op, slides), [x]) => crate::window::infer_pool(*op, slides, x),
             (Op::Rows(function), [x, ..]) => rows(*function, operands).map(|()| (*x).clone()),
             (Op::Attention(scoring), [q, k, v, mask @ ..]) if mask.len() <= 1 => {
                 attention(scoring, q, k, v, mask.first())

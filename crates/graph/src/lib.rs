@@ -23,6 +23,7 @@ mod scalar;
 mod step;
 mod terms;
 mod view;
+mod window;
 
 pub use backend::{Backend, Buffer, Executable, HostBytes, Replay};
 pub use custom::{Custom, CustomStep, Routine, Strided};
@@ -39,3 +40,4 @@ pub use step::{
     Attention, Branch, Map, Matmul, PagedAttention, Part, Pick, Scan, Scatter, Sort, Step, Threshold, Work,
 };
 pub use view::View;
+pub use window::{Fold, Slide, Sliding};

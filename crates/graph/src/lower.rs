@@ -1,6 +1,8 @@
 //! Turns a graph into one step per computing node. Views cost nothing: they become the strides of loads.
 
-use rustc_hash::FxHashMap;
+mod images;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::expr::ExprBuilder;
 use crate::{
@@ -22,6 +24,7 @@ struct Alias {
     view: View,
 }
 
+#[derive(Default)]
 struct Lowering<'a> {
     nodes: &'a [Node],
     aliases: Vec<Alias>,
@@ -30,11 +33,12 @@ struct Lowering<'a> {
     inputs: usize,
     /// The first result of each routine that has a step.
     calls: FxHashMap<(&'a Custom, &'a [NodeId]), usize>,
+    /// The values whose order in memory is worth keeping.
+    images: FxHashSet<usize>,
 }
 
 pub(crate) fn lower(graph: &Graph) -> Result<(Vec<Value>, Vec<Draft>)> {
-    let (aliases, values, drafts, calls) = Default::default();
-    let mut lowering = Lowering { nodes: graph.nodes(), aliases, values, drafts, inputs: 0, calls };
+    let mut lowering = Lowering { nodes: graph.nodes(), ..Lowering::default() };
     for node in graph.nodes() {
         let alias = lowering.node(node)?;
         lowering.aliases.push(alias);
@@ -51,6 +55,9 @@ pub(crate) fn lower(graph: &Graph) -> Result<(Vec<Value>, Vec<Draft>)> {
 
 impl<'a> Lowering<'a> {
     fn node(&mut self, node: &'a Node) -> Result<Alias> {
+        if let Some(alias) = self.image_node(node)? {
+            return Ok(alias);
+        }
         let (shape, operands) = (node.ty.shape(), &node.operands[..]);
         let value = match &node.op {
             Op::Input(ty, role) => {
@@ -118,6 +125,8 @@ impl<'a> Lowering<'a> {
         match node.op {
             Op::Reduce(op) if is_empty(0) => e.push(TermOp::Const(op.identity(dtype)), dtype),
             Op::Matmul(_) | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
+            // Only those with no results get here.
+            Op::Conv(_) | Op::Pool(..) => e.constant(dtype, 0.0),
             Op::Attention(_) if is_empty(1) => e.constant(dtype, 0.0),
             Op::Scatter(_) if is_empty(1) => self.load(&mut e, operands[0]),
             Op::Reduce(op) | Op::ArgReduce(op) => {

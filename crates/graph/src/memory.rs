@@ -36,22 +36,24 @@ impl Arena {
     }
 }
 
-/// Places the values and returns the arena's size. A step's outputs never overlap its inputs.
+/// Places the values and returns the arena's size. A step's outputs never overlap its other values.
 pub(crate) fn place(values: &mut [Value], steps: &[Step]) -> usize {
     let mut last_use = vec![0; values.len()];
     for (at, step) in steps.iter().enumerate() {
         step.inputs.iter().chain(&step.outputs).for_each(|&value| last_use[value] = at);
     }
     let room = |value: &Value| value.ty.bytes().next_multiple_of(ALIGNMENT);
-    let mut arena = Arena::default();
+    let (mut arena, mut is_live) = (Arena::default(), vec![false; values.len()]);
     for (at, step) in steps.iter().enumerate() {
         for &value in &step.outputs {
-            if let Place::Arena(_) = values[value].place {
+            if matches!(values[value].place, Place::Arena(_)) && !std::mem::replace(&mut is_live[value], true) {
                 values[value].place = Place::Arena(arena.take(room(&values[value])));
             }
         }
         for &value in step.inputs.iter().chain(&step.outputs).filter(|&&value| last_use[value] == at) {
-            if let Place::Arena(start) = values[value].place {
+            if let Place::Arena(start) = values[value].place
+                && std::mem::take(&mut is_live[value])
+            {
                 arena.give_back(start, room(&values[value]));
             }
         }

@@ -1,4 +1,4 @@
-use crate::{BinaryOp, Custom, DType, Error, ReduceOp, Result, Type, UnaryOp, ensure};
+use crate::{BinaryOp, Custom, DType, Error, ReduceOp, Result, Slide, Type, UnaryOp, ensure};
 
 /// What a plan may assume of an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +66,11 @@ pub enum Op {
     /// round `a` to 8 bits. With u32 `choices [m]` as well, `a` is `[m, 1, k]` and each row meets the matrix that it
     /// chooses, or zeros: of quantised `words [count, _]`, or with no packing of floats `[count, n, k]`.
     Linear(Option<crate::packed::Packing>),
+    /// `(x [batch, axes..., channels], weights [groups, n, taps * channels / groups])` and perhaps a bias `[groups, n]`,
+    /// in f32, f16 or bf16, gives `[batch, outputs..., groups * n]`, summed in f32.
+    Conv(Vec<Slide>),
+    /// The maximum, or the f32 sum, of each window of `[batch, axes..., channels]` in f32, f16 or bf16.
+    Pool(ReduceOp, Vec<Slide>),
     /// A function of each row of floats.
     Rows(RowFunction),
     /// `q [batch, heads, queries, dim]`, `k [batch, kv heads, keys, dim]` and `v [batch, kv heads, keys, value dim]`, of
@@ -138,6 +143,8 @@ pub enum Engine {
     Mma,
     /// Hopper's tensor cores, four warps at a time, fed by its copy engine.
     Wgmma,
+    /// The same, fed by the threads' own asynchronous copies, which can gather.
+    Pipelined,
 }
 
 /// What a caller requires of a matmul. By default the device chooses.

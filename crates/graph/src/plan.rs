@@ -73,8 +73,11 @@ fn seal(Draft { mut work, outputs }: Draft) -> Step {
             inputs.len() - 1
         });
     });
-    if let Work::Map(map) = &mut work {
-        map.expr.coalesce();
+    match &mut work {
+        Work::Map(map) => map.expr.coalesce(),
+        Work::Sliding(sliding) => sliding.epilogue.coalesce_rows(&mut sliding.target),
+        Work::Assemble(parts) => parts.iter_mut().for_each(|part| part.expr.coalesce_rows(&mut part.target)),
+        _ => {}
     }
     Step { work, inputs, outputs }
 }

@@ -4,6 +4,7 @@
 //! f32 are not. Integers are exact: between nodes, an f64 holds the bits of a 64-bit integer and not its value. Only
 //! inputs and outputs beyond 2⁵³ are rounded.
 
+use crate::window::pixels;
 use crate::{
     BinaryOp, DType, Graph, Op, PoolShape, ReduceOp, Result, RowFunction, Scoring, Type, UnaryOp, View, ensure,
 };
@@ -161,6 +162,21 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
         Op::Matmul(_) => {
             let (batch, _, column, n) = around(shape.len() - 2);
             dot(row(0, i / n), row(1, batch * n + column))
+        }
+        Op::Conv(slides) => {
+            let (&[groups, n, depth], output) = (types[1].shape(), i % shape[shape.len() - 1]) else { return 0.0 };
+            let (channels, bias) = (width / groups, x.get(2).map_or(0.0, |bias| bias[output]));
+            let taps =
+                pixels(slides, types[0], i / (groups * n)).into_iter().zip(x[1][output * depth..].chunks(channels));
+            let product = |(pixel, weights): (Option<usize>, &[f64])| match pixel {
+                Some(pixel) => dot(&row(0, pixel)[output / n * channels..], weights),
+                None => dot(&vec![0.0; channels], weights),
+            };
+            taps.map(product).sum::<f64>() + bias
+        }
+        Op::Pool(op, slides) => {
+            let inside = pixels(slides, types[0], i / width).into_iter().flatten();
+            fold(*op, DType::F64, &Vec::from_iter(inside.map(|pixel| row(0, pixel)[i % width])))
         }
         Op::Pick => {
             let (scores, logits) = (row(0, i / 2), row(1, i / 2));

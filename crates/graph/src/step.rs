@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{CustomStep, DType, Expr, PoolShape, ReduceOp, Scoring, Tiling, View};
+use crate::{CustomStep, DType, Expr, PoolShape, ReduceOp, Scoring, Sliding, Tiling, View};
 
 /// Stores an expression, densely.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -140,6 +140,7 @@ pub struct Pick {
 pub enum Work {
     Map(Map),
     Matmul(Matmul),
+    Sliding(Box<Sliding>),
     Assemble(Vec<Part>),
     Scan(Scan),
     Scatter(Scatter),
@@ -159,6 +160,7 @@ impl Work {
                 let rest = branches.iter_mut().flat_map(|b| b.matrices.iter_mut().chain([&mut b.epilogue]));
                 std::iter::once(a).chain(rest).collect()
             }
+            Work::Sliding(sliding) => sliding.exprs_mut(),
             Work::Assemble(parts) => parts.iter_mut().map(|part| &mut part.expr).collect(),
             Work::Scan(scan) => vec![&mut scan.expr],
             Work::Scatter(scatter) => vec![&mut scatter.base, &mut scatter.indices, &mut scatter.updates],
@@ -189,7 +191,7 @@ pub struct Step {
     pub work: Work,
     /// The plan's values that the work's inputs stand for.
     pub inputs: Vec<usize>,
-    /// The plan's values that it writes.
+    /// The plan's values that it writes. Several steps may each write their own part of one.
     pub outputs: Vec<usize>,
 }
 
@@ -207,6 +209,7 @@ impl fmt::Display for Work {
                     write!(f, " {}x{}{}", matrices.len(), epilogue.width(), fused(epilogue, "+epilogue"))?;
                 }
             }
+            Work::Sliding(sliding) => write!(f, "{sliding}")?,
             Work::Assemble(parts) => write!(f, "assemble {} parts", parts.len())?,
             Work::Scan(scan) => write!(f, "scan {:?}", scan.expr.dims)?,
             Work::Scatter(scatter) => write!(f, "scatter {:?} into {:?}", scatter.updates.dims, scatter.base.dims)?,

@@ -11,6 +11,7 @@
 
 mod compile;
 mod composite;
+mod derived;
 mod device;
 mod element;
 mod eval;
@@ -40,6 +41,7 @@ pub use self::files::{MappedFile, load_npy, load_npz, load_safetensors, save_npy
 pub use self::operand::{Operand, Scalar};
 pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};
 pub use self::ops::{Axes, INFER, Keep, Pairing, Rope, RopeOptions, Span, Spans};
+pub use self::ops::{Coordinates, Filter, Padding, Resize, Rounding, Window};
 pub use self::ops::{Sampler, SamplerLayout, SamplerRow, Sampling, Stage};
 pub use self::program::Program;
 pub use self::tape::{Memory, Segment, Tape};

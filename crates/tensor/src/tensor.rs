@@ -25,6 +25,7 @@ pub(crate) struct Node {
     /// What computes it, or did.
     pub recipe: Option<Recipe>,
     pub source: Mutex<Source>,
+    pub derived: crate::derived::Derived,
     /// For a quantised weight, what its recipe decodes.
     pub packed: Option<Box<Packed>>,
 }
@@ -144,14 +145,26 @@ impl Tensor {
 
     pub(crate) fn leaf(ty: Type, source: Source) -> Tensor {
         Tensor {
-            node: Ok(Arc::new(Node { ty, recipe: None, source: Mutex::new(source), packed: None })),
+            node: Ok(Arc::new(Node {
+                ty,
+                recipe: None,
+                source: Mutex::new(source),
+                packed: None,
+                derived: Default::default(),
+            })),
             role: Role::Data,
         }
     }
 
     pub(crate) fn computed(ty: Type, recipe: Recipe, source: Source) -> Tensor {
         Tensor {
-            node: Ok(Arc::new(Node { ty, recipe: Some(recipe), source: Mutex::new(source), packed: None })),
+            node: Ok(Arc::new(Node {
+                ty,
+                recipe: Some(recipe),
+                source: Mutex::new(source),
+                packed: None,
+                derived: Default::default(),
+            })),
             role: Role::Data,
         }
     }

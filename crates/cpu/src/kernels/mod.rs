@@ -12,6 +12,7 @@ mod program;
 mod reduce;
 mod scan;
 mod scatter;
+mod sliding;
 mod softmax;
 mod sort;
 mod threshold;
@@ -79,6 +80,10 @@ pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Result<Box<
             }
             let is_weight = |input: usize| plan.values[step.inputs[input]].role == Role::Weight;
             Box::new(matmul::MatmulKernel::new(work, is_weight, isa, threads))
+        }
+        Work::Sliding(work) => {
+            let is_weight = |input: usize| plan.values[step.inputs[input]].role == Role::Weight;
+            Box::new(sliding::SlidingKernel::new(work, step.inputs.len(), is_weight, isa, threads))
         }
         Work::Scan(work) => Box::new(scan::ScanKernel::new(work, isa, threads)),
         Work::Scatter(work) => Box::new(scatter::ScatterKernel::new(work, isa, threads)),

@@ -6,6 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_graph::{DType, Expr, Result, View};
 
 use super::micro::CHUNK;
+use super::sliding::winograd;
 use super::transpose::transpose;
 use super::{by_size, pieces};
 use crate::isa::{Isa, dispatch};
@@ -27,6 +28,8 @@ pub struct Packing {
     view: View,
     /// Columns in a panel.
     width: usize,
+    /// The channels of a 3 by 3 convolution's weights, if they go through Winograd's transform.
+    winograd: Option<usize>,
 }
 
 impl Packing {
@@ -45,8 +48,14 @@ impl Packing {
                 depth: matrix.width(),
                 view: view.clone(),
                 width,
+                winograd: None,
             },
         )
+    }
+
+    /// The packing of the same f32 weights, of this many channels, for [`winograd`].
+    pub fn transformed(self, channels: usize) -> Packing {
+        Packing { depth: winograd::POINTS * channels.next_multiple_of(CHUNK), winograd: Some(channels), ..self }
     }
 
     /// For each matrix of the batch, the number of its first panel.
@@ -101,7 +110,9 @@ impl Packing {
     /// Whether it packs the whole of a source of this many bytes, in order.
     pub fn is_all_of(&self, bytes: usize) -> bool {
         let dims = [&self.batch[..], &[self.columns, self.depth]].concat();
-        self.view == View::dense(&dims) && dims.iter().product::<usize>() * self.dtype.size() == bytes
+        self.winograd.is_none()
+            && self.view == View::dense(&dims)
+            && dims.iter().product::<usize>() * self.dtype.size() == bytes
     }
 
     /// Where a panel's columns start in such a source, or where it ends.
@@ -143,6 +154,14 @@ impl Packing {
     pub fn pack(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
         let (step, per_word) = (self.bytes_for(depths.len()) / 4, 4 / self.dtype.size());
         let (out, real) = (&mut out[..panels.len() * step], depths.start..depths.end.min(self.depth));
+        if let Some(channels) = self.winograd {
+            let (source, steps): (&[f32], _) = (from.get(0, from.len() / 4), &self.view.strides[self.batch.len()..]);
+            for ((first, columns), out) in panels.map(|panel| self.source(panel)).zip(out.chunks_exact_mut(step)) {
+                let weight = |column, depth| source[first + column * steps[0] + depth * steps[1]];
+                winograd::pack(channels, [columns, self.width], weight, out);
+            }
+            return;
+        }
         for (panel, out) in panels.clone().zip(out.chunks_exact_mut(step)) {
             let full = if self.source(panel).1 < self.width { 0 } else { real.len() / per_word * self.width };
             out[full..].fill(0);

@@ -24,6 +24,11 @@ impl<'k> Divisor<'k> {
         Divisor { size, reciprocal }
     }
 
+    /// One that is compiled in.
+    pub fn fixed(f: &Frame<'k>, divisor: usize) -> Self {
+        Divisor { size: f.k.uint(divisor as u32), reciprocal: None }
+    }
+
     /// The quotient and the remainder.
     pub fn split(self, index: Val<'k>) -> (Val<'k>, Val<'k>) {
         let Some([multiplier, shift]) = self.reciprocal else { return (index / self.size, index % self.size) };

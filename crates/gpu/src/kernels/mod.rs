@@ -11,6 +11,7 @@ mod pick;
 mod reduce;
 mod scan;
 mod scatter;
+mod sliding;
 mod softmax;
 mod sort;
 mod teams;
@@ -27,6 +28,7 @@ const NAMES: &[&str] = &[
     "reduce",
     "reduce_parts",
     "reduce_join",
+    "channelwise",
     "scan",
     "scan_totals",
     "scatter",
@@ -54,6 +56,7 @@ pub fn build(site: &Site) -> Result<Vec<Recipe>> {
     match site.work {
         Work::Map(map) => map::build(&site, map),
         Work::Assemble(parts) => map::assemble(&site, parts),
+        Work::Sliding(sliding) => sliding::build(&site, sliding),
         Work::Scan(scan) => scan::build(&site, scan),
         Work::Scatter(scatter) => scatter::build(&site, scatter),
         Work::Sort(sort) => sort::build(&site, sort),
@@ -70,6 +73,7 @@ fn expressions(work: &Work) -> Vec<&Expr> {
     match work {
         Work::Map(map) => vec![&map.expr],
         Work::Assemble(parts) => parts.iter().map(|part| &part.expr).collect(),
+        Work::Sliding(sliding) => vec![&sliding.epilogue],
         Work::Scan(scan) => vec![&scan.expr],
         Work::Scatter(scatter) => vec![&scatter.base, &scatter.indices, &scatter.updates],
         Work::Sort(sort) => vec![&sort.keys],

@@ -58,6 +58,7 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
         }
         Work::PagedAttention(_) | Work::Assemble(_) => work.exprs_mut().into_iter().try_for_each(into)?,
         _ if map.expr.is_row_wise() => return None,
+        Work::Sliding(sliding) => into(&mut sliding.epilogue)?,
         Work::Attention(attention) => attention.mask.iter_mut().try_for_each(into)?,
         _ => work.exprs_mut().into_iter().try_for_each(into)?,
     }

@@ -1,5 +1,6 @@
 //! The fusion rules. They see steps, sizes and strides, and never a model.
 
+mod images;
 mod inline;
 mod matmul;
 
@@ -32,7 +33,9 @@ pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>) -> Vec<Draft> {
     fuser.inline_maps(|_, reader| matches!(reader, Work::Map(_)));
     // Epilogues go first: they run once per element, where a prologue runs once per task.
     fuser.attach_epilogues();
+    fuser.attach_to_windows();
     fuser.inline_maps(|_, _| true);
+    fuser.join_in_place();
     fuser.steps.into_iter().flatten().collect()
 }
 

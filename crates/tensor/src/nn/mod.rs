@@ -13,11 +13,13 @@
 //! ```
 
 mod attention;
+mod conv;
 mod weights;
 
 use tilewright_graph::Result;
 
 pub use self::attention::{KvCache, MultiHeadAttention};
+pub use self::conv::{BatchNorm, Conv, ConvTranspose};
 pub use self::weights::Weights;
 use crate::{INFER, Operand, Tensor};
 pub use crate::{Pairing, Rope, RopeOptions};

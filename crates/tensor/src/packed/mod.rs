@@ -82,7 +82,13 @@ impl Tensor {
             let words = panels::deferred(packing, ty.count() / (packing.rows * packing.depth), Box::new(make))?;
             let packed = Packed { format, packing, words };
             let (recipe, source) = (Some(Recipe::Op(Op::Reshape(shape.into()))), Source::pending(&[&packed.all()])?);
-            let node = Node { ty, recipe, source: Mutex::new(source), packed: Some(Box::new(packed)) };
+            let node = Node {
+                ty,
+                recipe,
+                source: Mutex::new(source),
+                packed: Some(Box::new(packed)),
+                derived: Default::default(),
+            };
             Ok(Tensor { node: Ok(Arc::new(node)), role: tilewright_graph::Role::Data })
         })
     }

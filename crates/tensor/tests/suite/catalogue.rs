@@ -98,6 +98,7 @@ impl Inputs {
         if self.dtype != Bool {
             cases.extend([self.arithmetic(), self.sums()].concat());
             cases.extend(if self.dtype.is_float() { [self.floats(), self.layers()].concat() } else { self.integers() });
+            cases.extend(crate::torch_images::cases(&self.x, &self.r));
         }
         cases
     }

@@ -10,7 +10,8 @@ use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
     let groups = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS];
-    let cases = groups.concat().into_iter().flat_map(|group| group(&Device::cpu().unwrap()));
+    let groups = [&groups.concat(), crate::images::GROUPS].concat();
+    let cases = groups.into_iter().flat_map(|group| group(&Device::cpu().unwrap()));
     let mut kernels = HashSet::new();
     for case in cases.chain(crate::engines::required().into_iter().map(|(_, case)| case)) {
         let plan = plan(&[&case]).unwrap();

@@ -11,6 +11,7 @@ mod evaluation;
 mod faults;
 mod files;
 mod fusion;
+mod images;
 mod matmul;
 mod nn;
 mod numpy;
@@ -18,6 +19,7 @@ mod packed;
 mod random_graphs;
 mod random_products;
 mod sampling;
+mod torch_images;
 mod variants;
 
 use tilewright_tensor::{Capabilities, Device, Isa};

@@ -2,13 +2,15 @@
 //!
 //! Its constants are a fit to the times of every choice on fifty shapes, on an H100.
 
-use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Tiling};
+use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Sliding, Tiling};
 use tilewright_kernel::{Capabilities, MatrixUnit};
 
 use super::{across, fma, mma, streaming, wgmma};
 use crate::kernels::loader::vector_width;
+use crate::kernels::map::store_width;
 use crate::kernels::tiles::operand::Operand;
 use crate::kernels::tiles::planes::{Planes, common_type};
+use crate::kernels::tiles::windows::Windows;
 
 /// A split of the depth is a multiple of every engine's slab.
 const SPLIT_UNIT: usize = 64;
@@ -26,6 +28,8 @@ pub struct Problem<'a> {
     pub m: usize,
     pub n: usize,
     pub k: usize,
+    /// The convolution that it is, if any.
+    pub sliding: Option<&'a Sliding>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,8 +64,9 @@ impl Choice {
 }
 
 impl<'a> Problem<'a> {
-    pub fn new(matmul: &'a Matmul, branch: &'a Branch) -> Self {
-        let (a, b) = (Operand::of(&matmul.a), branch.matrices.iter().filter_map(Operand::of).collect());
+    pub fn new(matmul: &'a Matmul, branch: &'a Branch, sliding: Option<&'a Sliding>) -> Self {
+        let windows = sliding.filter(|sliding| sliding.as_rows().is_none()).map(Windows::operand);
+        let (a, b) = (windows.or(Operand::of(&matmul.a)), branch.matrices.iter().filter_map(Operand::of).collect());
         Problem {
             matmul,
             branch,
@@ -71,6 +76,7 @@ impl<'a> Problem<'a> {
             m: matmul.m(),
             n: branch.epilogue.width(),
             k: matmul.a.width(),
+            sliding,
         }
     }
 
@@ -115,10 +121,11 @@ impl<'a> Problem<'a> {
     fn offers(&self, engine: Engine, device: Capabilities) -> Vec<([u32; 2], Cost)> {
         let needed = if self.dtype() == DType::F16 { MatrixUnit::WarpF16 } else { MatrixUnit::Warp };
         match engine {
-            Engine::Streaming if self.m <= streaming::MAX_ROWS => across::offers(self),
+            Engine::Streaming if self.m <= streaming::MAX_ROWS && self.sliding.is_none() => across::offers(self),
             _ if self.a.is_none() => Vec::new(),
             Engine::Fma => fma::offers(self, device),
             Engine::Mma if device.matrix >= needed => mma::offers(self, device),
+            Engine::Wgmma if self.operands().any(|operand| operand.windows.is_some()) => Vec::new(),
             Engine::Wgmma if device.matrix == MatrixUnit::Warpgroup => wgmma::offers(self, device),
             _ => Vec::new(),
         }
@@ -137,7 +144,8 @@ impl<'a> Problem<'a> {
     /// The most neighbouring columns that a thread should store at once.
     pub fn vector(&self, choice: Choice) -> u32 {
         let epilogue = &self.branch.epilogue;
-        vector_width(epilogue, if epilogue.dtype().size() < 4 && choice.splits == 1 { 8 } else { 4 })
+        let vector = vector_width(epilogue, if epilogue.dtype().size() < 4 && choice.splits == 1 { 8 } else { 4 });
+        self.sliding.map_or(vector, |sliding| vector.min(store_width(epilogue, Some(&sliding.target))))
     }
 
     pub fn choose(&self, device: Capabilities) -> Result<Choice> {

@@ -1,11 +1,11 @@
 //! What every tiled engine shares: which tile a block takes, and what becomes of its sums.
 
-use tilewright_graph::{Branch, DType, Engine, Matmul, Result};
+use tilewright_graph::{Branch, DType, Engine, Expr, Matmul, Result, Work};
 use tilewright_kernel::{Usage, Val};
 
 use super::choice::{Choice, Problem};
 use crate::kernels::frame::Region;
-use crate::kernels::loader::Loader;
+use crate::kernels::loader::{Loader, Strides};
 use crate::kernels::number::Elements;
 use crate::kernels::tiles::{fragment, planes};
 use crate::kernels::{Frame, Recipe, Site, Sizes};
@@ -47,7 +47,8 @@ pub struct Sums<'k> {
 
 impl<'a> Job<'a> {
     pub fn new(site: &'a Site<'a>, matmul: &'a Matmul, index: usize) -> Result<Self> {
-        let problem = Problem::new(matmul, &matmul.branches[index]);
+        let sliding = if let Work::Sliding(sliding) = site.work { Some(&**sliding) } else { None };
+        let problem = Problem::new(matmul, &matmul.branches[index], sliding);
         let (choice, mut scratch) = (problem.choose(site.capabilities)?, Region::default());
         let partials =
             (choice.splits > 1).then(|| scratch.next(4 * choice.splits * problem.b.len() * problem.outputs()));
@@ -177,13 +178,24 @@ impl<'a> Job<'a> {
 pub struct Output<'f, 'k> {
     pub epilogue: Loader<'f, 'k>,
     elements: Elements<'k>,
+    /// `None` if they are stored densely.
+    target: Option<Strides<'k>>,
 }
 
 impl<'f, 'k> Output<'f, 'k> {
     pub fn new(f: &'f Frame<'k>, index: usize, branch: &'f Branch) -> Self {
+        Output::of(f, index, &branch.epilogue)
+    }
+
+    pub fn of(f: &'f Frame<'k>, index: usize, epilogue: &'f Expr) -> Self {
         Output {
-            epilogue: Loader::new(f, &branch.epilogue),
-            elements: Elements::output(f, index, branch.epilogue.dtype()),
+            epilogue: Loader::new(f, epilogue),
+            elements: Elements::output(f, index, epilogue.dtype()),
+            target: if let Work::Sliding(sliding) = f.site.work {
+                Some(Strides::new(f, &sliding.target))
+            } else {
+                None
+            },
         }
     }
 
@@ -193,7 +205,11 @@ impl<'f, 'k> Output<'f, 'k> {
             self.epilogue.row(sums.row).numbers(sums.column, sums.products[0].len() as u32, &sums.products)
         });
         for (values, (sums, live)) in Vec::from_iter(results).iter().zip(batch) {
-            self.elements.store(sums.row * self.epilogue.width() + sums.column, values, Some(*live));
+            let at = match &self.target {
+                Some(target) => self.epilogue.row(sums.row).locate(target, sums.column),
+                None => sums.row * self.epilogue.width() + sums.column,
+            };
+            self.elements.store(at, values, Some(*live));
         }
     }
 }

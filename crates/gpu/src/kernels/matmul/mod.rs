@@ -14,6 +14,7 @@ mod wgmma;
 use tilewright_graph::{Engine, Matmul, Result};
 
 use self::job::Job;
+pub use self::job::{Output, Sums};
 use super::{Recipe, Site};
 
 pub const NAMES: &[&str] = &[
@@ -31,6 +32,11 @@ pub fn build(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
     if streaming::serves(site, matmul) {
         return Ok(vec![Recipe { engine: Some(Engine::Streaming), ..streaming::build(site, matmul)? }]);
     }
+    tiled(site, matmul)
+}
+
+/// The same on the engines that take tiles, which also serve convolutions.
+pub fn tiled(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
     let mut recipes = Vec::new();
     for branch in 0..matmul.branches.len() {
         let job = Job::new(site, matmul, branch)?;

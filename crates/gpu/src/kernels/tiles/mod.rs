@@ -5,3 +5,4 @@ pub mod operand;
 pub mod planes;
 pub mod ring;
 pub mod staged;
+pub mod windows;

@@ -3,6 +3,7 @@
 use tilewright_graph::{DType, Expr};
 use tilewright_kernel::{Array, Val};
 
+use super::windows::{Gather, Windows};
 use crate::kernels::Frame;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub struct Operand {
     pub batch: Vec<Axis>,
     pub rows: Axis,
     pub depth: Axis,
+    /// Where its elements are, if its rows are an image's windows.
+    pub windows: Option<Windows>,
 }
 
 impl Operand {
@@ -38,7 +41,7 @@ impl Operand {
                 _ => batch.push(axis),
             }
         }
-        Some(Operand { input, dtype: expr.dtype(), offset: view.offset, batch, rows, depth })
+        Some(Operand { input, dtype: expr.dtype(), offset: view.offset, batch, rows, depth, windows: None })
     }
 
     /// With rows and depth exchanged.
@@ -60,6 +63,7 @@ impl Operand {
     pub fn aligns_to(&self, step: usize) -> bool {
         let (lines, along) = self.as_stored(self.rows, self.depth);
         along.stride == 1
+            && self.windows.as_ref().is_none_or(|windows| windows.align_to(step))
             && self.batch.iter().map(|axis| axis.stride).chain([self.offset, lines.stride]).all(|size| size % step == 0)
     }
 
@@ -95,17 +99,19 @@ impl Operand {
             sizes,
             strides: [f.size(lines.stride), f.size(along.stride)],
             vector: self.vector(),
+            gather: self.windows.as_ref().map(|windows| windows.gather(f)),
         }
     }
 }
 
 /// Reads runs of a matrix's lines, with zeros outside it.
 pub struct Reader<'k> {
-    array: Array<'k>,
+    pub array: Array<'k>,
     start: Val<'k>,
     sizes: [Val<'k>; 2],
     strides: [Val<'k>; 2],
     vector: u32,
+    gather: Option<Gather<'k>>,
 }
 
 /// A run that one thread copies: its line and its place along it, and whether the thread has one at all.
@@ -144,9 +150,19 @@ impl<'k> Reader<'k> {
     ) -> impl Iterator<Item = (Val<'k>, u32, Val<'k>)> {
         let (line, along, count) = (origin.0 + piece.line, origin.1 + piece.along, self.vector.min(run));
         (0..run).step_by(count as usize).map(move |i| {
-            let index = self.start + line * self.strides[0] + (along + i) * self.strides[1];
-            (index, count, piece.live & line.lt(self.sizes[0]) & (along + i).lt(self.sizes[1]))
+            let (index, is_inside) = self.locate(line, along + i);
+            (index, count, piece.live & is_inside)
         })
+    }
+
+    /// An element's index, and whether there is one.
+    pub fn locate(&self, line: Val<'k>, along: Val<'k>) -> (Val<'k>, Val<'k>) {
+        let exists = line.lt(self.sizes[0]) & along.lt(self.sizes[1]);
+        let Some(gather) = &self.gather else {
+            return (self.start + line * self.strides[0] + along * self.strides[1], exists);
+        };
+        let (index, is_inside) = gather.locate(self.start, &gather.window(line), &gather.depth(along));
+        (index, exists & is_inside)
     }
 
     pub fn floats(&self, origin: (Val<'k>, Val<'k>), piece: Piece<'k>, run: u32) -> Vec<Val<'k>> {

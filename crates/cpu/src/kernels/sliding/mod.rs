@@ -1,0 +1,236 @@
+//! Convolution and pooling, over channels-last f32. An operand of another layout or type is first copied as that.
+//!
+//! A task takes some windows and some channels. It folds a block of them at a time, and runs the epilogue on the results
+//! while they are in cache.
+
+mod channelwise;
+mod direct;
+mod windows;
+pub mod winograd;
+
+use bytemuck::cast_slice;
+use tilewright_graph::{DType, Expr, Fold, Sliding, Term, TermOp, View};
+
+use self::channelwise::Channelwise;
+use self::direct::Direct;
+use self::winograd::Winograd;
+use super::map::Piece;
+use super::program::{Program, Sources, Tile};
+use super::{Io, Kernel, Packing, carve, carved, part};
+use crate::Isa;
+use crate::pool::Scratch;
+
+/// The values that an epilogue computes at once.
+const AREA: usize = 2048;
+/// Multiply-adds that are worth handing to another thread.
+const MIN_TASK: usize = 128 << 10;
+
+/// How a method wants its work cut up. Its *rows* are windows, or patches of them.
+struct Blocking {
+    rows: usize,
+    /// Rows that are never in one block, such as a group's.
+    band: usize,
+    /// The most rows in a block, and the rows and columns that come in wholes.
+    block: usize,
+    granules: [usize; 2],
+    /// The most columns that go to the epilogue together.
+    strip: usize,
+    /// Multiply-adds for each row and column.
+    depth: usize,
+}
+
+/// Takes results for a tile of the epilogue's space, with the step between their rows.
+type Finish<'a> = &'a mut dyn FnMut(Tile, &[f32], usize);
+
+/// A way to fold windows.
+trait Method: Send + Sync {
+    fn blocking(&self) -> Blocking;
+    fn scratch_words(&self) -> usize;
+    /// The weights' input and packing.
+    fn packing(&self) -> Option<&(usize, Packing)> {
+        None
+    }
+    /// Folds a block. `is_staged` says that the scratch last served the same rows.
+    fn fold(&self, block: &Tile, is_staged: bool, io: &Io, scratch: &mut [u32], finish: Finish);
+}
+
+/// The operands that are copied to the step's shared memory.
+struct Copies {
+    /// Each with its first byte.
+    pieces: Vec<(Piece, usize)>,
+    bytes: usize,
+    /// The input that stands for that memory.
+    input: usize,
+    isa: Isa,
+}
+
+impl Copies {
+    /// Reserves memory, and returns its first byte.
+    fn reserve(&mut self, bytes: usize) -> usize {
+        let start = self.bytes.next_multiple_of(64);
+        self.bytes = start + bytes;
+        start
+    }
+
+    /// A load of the same values as f32, with neighbouring columns.
+    fn floats(&mut self, load: &Expr) -> Expr {
+        let is_line = load.as_load().is_some_and(|(_, view)| view.column_stride() == usize::from(load.width() > 1));
+        if is_line && load.dtype() == DType::F32 {
+            return load.clone();
+        }
+        let (mut widened, start) = (load.clone(), self.reserve(4 * load.rows() * load.width()));
+        widened.terms.extend((load.dtype() != DType::F32).then_some(Term { op: TermOp::Cast(0), dtype: DType::F32 }));
+        self.pieces.push((Piece::dense(&widened, false, self.isa), start));
+        let view = View { offset: start / 4, ..View::dense(&load.dims) };
+        let term = Term { op: TermOp::Load { input: self.input, view }, dtype: DType::F32 };
+        Expr { dims: load.dims.clone(), terms: vec![term] }
+    }
+}
+
+pub struct SlidingKernel {
+    method: Box<dyn Method>,
+    copies: Copies,
+    /// The tasks that make each copy.
+    shares: usize,
+    /// Where panels go that are no weight's, and so are packed in every run.
+    panels: Option<usize>,
+    /// An input that is read only in its packed form.
+    packed_only: Option<usize>,
+    epilogue: Program,
+    target: View,
+    /// Each task's blocks.
+    tasks: Vec<Vec<Tile>>,
+}
+
+impl SlidingKernel {
+    pub fn new(sliding: &Sliding, inputs: usize, is_weight: impl Fn(usize) -> bool, isa: Isa, threads: usize) -> Self {
+        let mut copies = Copies { pieces: Vec::new(), bytes: 0, input: inputs, isa };
+        let shares = super::tasks_for(&sliding.image, threads);
+        let mut plain = Sliding { image: copies.floats(&sliding.image), ..sliding.clone() };
+        let (mut panels, mut packed_only) = (None, None);
+        let method: Box<dyn Method> = match &sliding.fold {
+            Fold::Matrix(matrix) => {
+                let (input, packing) = Packing::of(matrix, 2 * isa.lanes());
+                panels = (!is_weight(input)).then(|| copies.reserve(packing.bytes()));
+                if panels.is_none() && Winograd::pays(&plain, isa) {
+                    Box::new(Winograd::new(&plain, matrix, isa))
+                } else {
+                    let is_read = |expr: &Expr| {
+                        let reads = |op: &TermOp| matches!(op, TermOp::Load { input: i, .. } | TermOp::Gather { input: i, .. } if *i == input);
+                        expr.terms.iter().any(|term| reads(&term.op))
+                    };
+                    let is_alone = panels.is_none() && !is_read(&sliding.image) && !is_read(&sliding.epilogue);
+                    packed_only = is_alone.then_some(input);
+                    Box::new(Direct::new(&plain, (input, packing), panels, isa))
+                }
+            }
+            Fold::Weighted(weights) => {
+                plain.fold = Fold::Weighted(copies.floats(weights));
+                Box::new(Channelwise::new(&plain, isa))
+            }
+            Fold::Plain(_) => Box::new(Channelwise::new(&plain, isa)),
+        };
+        let (blocking, n) = (method.blocking(), sliding.epilogue.width());
+        let stretch = n.min(blocking.strip).min(AREA);
+        let epilogue = Program::with_tile(&sliding.epilogue, [AREA / stretch, stretch], isa);
+        let (target, tasks) = (sliding.target.clone(), tasks(&blocking, n, threads));
+        SlidingKernel { method, copies, shares, panels, packed_only, epilogue, target, tasks }
+    }
+
+    fn prepare(&self, task: usize, io: &Io, scratch: &mut [u32]) {
+        let copying = self.copies.pieces.len() * self.shares;
+        if let Some((piece, start)) = self.copies.pieces.get(task / self.shares) {
+            let to = io.shared.part(*start, io.shared.len() - start);
+            piece.run([task % self.shares, self.shares], &io.inputs, to, scratch);
+        } else if let (Some(start), Some((input, packing))) = (self.panels, self.method.packing()) {
+            let (to, panels) = (io.shared.part(start, packing.bytes()), packing.groups().nth(task - copying));
+            // SAFETY: each panel is packed by one task.
+            unsafe { packing.pack_whole(self.copies.isa, io.inputs[*input], panels.unwrap_or_default(), to) };
+        }
+    }
+
+    /// Runs the epilogue on a tile's results, and stores them.
+    fn finish(&self, whole: Tile, results: &[f32], pitch: usize, io: &Io, scratch: &mut [u32]) {
+        let outer = self.epilogue.expr.outer_dims();
+        // Rows are evenly spaced in the target along the last of these axes.
+        let (band, step, mut row) = (outer[outer.len() - 1], self.target.strides[outer.len() - 1], whole.rows.start);
+        while row < whole.rows.end {
+            let rows = row..whole.rows.end.min((row + 1).next_multiple_of(band));
+            row = rows.end;
+            for tile in self.epilogue.tiles(Tile { rows, columns: whole.columns.clone() }) {
+                let first = (tile.rows.start - whole.rows.start) * pitch + tile.columns.start - whole.columns.start;
+                let sources = Sources { inputs: &io.inputs, products: (cast_slice(&results[first..]), [0, pitch]) };
+                let place = [self.target.position(outer, tile.rows.start) + tile.columns.start, step];
+                // SAFETY: tasks cover disjoint windows and channels, and the target gives each its own place.
+                unsafe { self.epilogue.store(sources, &tile, scratch, io.outputs[0], place) };
+            }
+        }
+    }
+}
+
+/// Cuts the work into even blocks, and those into tasks. Where blocks are too few to share out, so are their columns.
+fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
+    let &Blocking { rows, band, block, granules: [down, across], depth, .. } = blocking;
+    let threads = threads.min((rows * n).saturating_mul(depth) / MIN_TASK).max(1);
+    let (bands, units, panels) = (rows / band, band.div_ceil(down), n.div_ceil(across));
+    let least = band.div_ceil(block);
+    // Cutting columns repeats the gathering of rows, and cutting rows repeats the reading of weights.
+    let cuts = if bands * least >= 2 * threads || n < band { 1 } else { threads.min(panels) };
+    let count = if bands == 1 { least.next_multiple_of(threads.div_ceil(cuts)).min(units) } else { least };
+    let scaled = |range: std::ops::Range<usize>, unit: usize, end: usize| range.start * unit..end.min(range.end * unit);
+    let blocks = (0..bands * count).map(|index| {
+        let (first, within) = (index / count * band, scaled(part(units, count, index % count), down, band));
+        first + within.start..first + within.end
+    });
+    let blocks = Vec::from_iter(blocks);
+    // Tasks shrink toward the end, so that threads read long runs and still finish together.
+    let (mut tasks, mut rest) = (Vec::new(), &blocks[..]);
+    while !rest.is_empty() {
+        let taken;
+        (taken, rest) = rest.split_at(if threads == 1 { rest.len() } else { (rest.len() / (2 * threads)).max(1) });
+        for columns in (0..cuts).map(|cut| scaled(part(panels, cuts, cut), across, n)) {
+            tasks.push(taken.iter().map(|rows| Tile { rows: rows.clone(), columns: columns.clone() }).collect());
+        }
+    }
+    tasks
+}
+
+impl Kernel for SlidingKernel {
+    fn phases(&self) -> Vec<usize> {
+        let packing = self.panels.and(self.method.packing()).map_or(0, |(_, packing)| packing.groups().count());
+        vec![self.copies.pieces.len() * self.shares + packing, self.tasks.len()]
+    }
+
+    fn scratch_words(&self) -> usize {
+        let copying = self.copies.pieces.iter().map(|(piece, _)| piece.program.scratch_words());
+        copying.fold(carved(self.method.scratch_words()) + self.epilogue.scratch_words(), usize::max)
+    }
+
+    fn shared_bytes(&self) -> usize {
+        self.copies.bytes
+    }
+
+    fn weights(&self) -> Vec<(usize, &Packing)> {
+        Vec::from_iter(
+            self.method.packing().filter(|_| self.panels.is_none()).map(|(input, packing)| (*input, packing)),
+        )
+    }
+
+    fn reads_plain(&self, input: usize) -> bool {
+        self.packed_only != Some(input)
+    }
+
+    fn run(&self, phase: usize, task: usize, io: &Io, scratch: &mut Scratch) {
+        let mut rest = scratch.block.as_mut();
+        if phase == 0 {
+            return self.prepare(task, io, rest);
+        }
+        let own = carve(&mut rest, self.method.scratch_words());
+        for block in &self.tasks[task] {
+            let is_staged = scratch.holds.replace(block.rows.start) == Some(block.rows.start);
+            self.method.fold(block, is_staged, io, own, &mut |tile, results, pitch| {
+                self.finish(tile, results, pitch, io, rest)
+            });
+        }
+    }
+}
