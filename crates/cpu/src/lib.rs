@@ -66,8 +66,4 @@ impl Backend for Cpu {
     fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>> {
         Ok(Arc::new(Compiled::new(self.0.clone(), plan)?))
     }
-
-    fn kernels_compiled(&self) -> usize {
-        0
-    }
 }

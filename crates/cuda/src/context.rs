@@ -19,6 +19,8 @@ pub struct Properties {
     pub processors: u32,
     /// All its memory, in bytes.
     pub memory: usize,
+    /// The newest CUDA that the driver offers, as in 12040 for 12.4.
+    pub cuda: u32,
 }
 
 /// Turns a driver status into an error that says what was being done.
@@ -128,11 +130,12 @@ fn properties(device: sys::CUdevice) -> Result<Properties> {
         check("querying the GPU", unsafe { sys::cuDeviceGetAttribute(&mut value, which, device) })
             .map(|()| value as u32)
     };
-    let (mut name, mut memory) = ([0u8; 256], 0);
-    // SAFETY: the driver writes at most 255 bytes of the name, and one size.
+    let (mut name, mut memory, mut cuda) = ([0u8; 256], 0, 0);
+    // SAFETY: the driver writes at most 255 bytes of the name, and two integers.
     unsafe {
         check("querying the GPU", sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         check("querying the GPU", sys::cuDeviceTotalMem_v2(&mut memory, device))?;
+        check("reading the driver's version", sys::cuDriverGetVersion(&mut cuda))?;
     }
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     Ok(Properties {
@@ -140,5 +143,6 @@ fn properties(device: sys::CUdevice) -> Result<Properties> {
         sm: major * 10 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         memory,
+        cuda: cuda as u32,
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUjit_option, CUstream};
 use tilewright_graph::{Error, Result};
 use tilewright_kernel::ir::TileMap;
-use tilewright_kernel::{Kernel, Launch, ptx};
+use tilewright_kernel::{Kernel, Launch};
 
 use crate::Cuda;
 use crate::context::{Context, check};
@@ -28,19 +28,17 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    /// The driver loads one module at a time. Its linker would let threads compile side by side, but it makes
-    /// relocatable code, which keeps registers from moving between warpgroups and serialises their products.
-    pub(crate) fn compile(context: &Arc<Context>, kernel: &Kernel) -> Result<Module> {
-        let c_string = |text: String| CString::new(text).map_err(|error| Error::Invalid(error.to_string()));
-        let (source, name) = (c_string(ptx::emit(kernel, context.properties.sm))?, c_string(kernel.name.into())?);
+    /// `code` is a whole cubin, or PTX that ends in a NUL, which the driver compiles.
+    pub(crate) fn load(context: &Arc<Context>, kernel: &Kernel, code: &[u8]) -> Result<Module> {
+        let name = CString::new(kernel.name).map_err(|error| Error::Invalid(error.to_string()))?;
         let mut log = [0u8; 2048];
         let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
         let mut handle = null_mut();
         context.enter()?;
-        // SAFETY: the source ends in a NUL, and the options describe `log`.
+        // SAFETY: the code is whole, so the driver finds its end, and the options describe `log`.
         let status = unsafe {
-            sys::cuModuleLoadDataEx(&mut handle, source.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+            sys::cuModuleLoadDataEx(&mut handle, code.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
         };
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         check(&format!("compiling {} {log}", kernel.name), status)?;

@@ -13,7 +13,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 use tilewright_graph::{DType, Result};
-use tilewright_kernel::{Binding, Builder, Capabilities, Launch, Residence, Usage};
+use tilewright_kernel::{Binding, Builder, Capabilities, Kernel, Launch, Residence, Usage};
 
 use crate::Cuda;
 use crate::context::{Context, check};
@@ -27,15 +27,13 @@ const POLLS: usize = 2000;
 
 pub(crate) struct Submitter {
     context: Arc<Context>,
-    pool: Arc<Pool>,
-    capabilities: Capabilities,
     /// Locked while work is submitted, or a launch could overlap another thread's instead of its own predecessor.
     state: Mutex<State>,
 }
 
 struct State {
     recent: LruCache<Vec<u64>, Option<Recording>, FxBuildHasher>,
-    /// The counting kernel's launch, from the first graph on. Its second buffer is the count on the host.
+    /// The counting kernel's launch, once the device is open. Its second buffer is the count on the host.
     counter: Option<Launch<Cuda>>,
     /// The graphs started so far, and whether no launch has come since the last.
     started: u32,
@@ -43,14 +41,14 @@ struct State {
 }
 
 impl Submitter {
-    pub fn new(context: Arc<Context>, pool: Arc<Pool>, capabilities: Capabilities) -> Self {
+    pub fn new(context: Arc<Context>) -> Self {
         let state = State {
             recent: LruCache::with_hasher(RECENT, FxBuildHasher),
             counter: None,
             started: 0,
             ends_in_count: false,
         };
-        Submitter { context, pool, capabilities, state: Mutex::new(state) }
+        Submitter { context, state: Mutex::new(state) }
     }
 
     pub fn launch(&self, launches: &[Launch<Cuda>]) -> Result<()> {
@@ -59,11 +57,8 @@ impl Submitter {
         let graph = match state.recent.get_mut(&signature) {
             Some(Some(graph)) => graph,
             Some(seen) if !launches.is_empty() => {
-                let counter = match &state.counter {
-                    Some(counter) => counter,
-                    None => state.counter.insert(self.counter()?),
-                };
-                let graph = Recording::capture(&self.context, launches.iter().chain([counter]).cloned().collect())?;
+                let graph =
+                    Recording::capture(&self.context, launches.iter().chain(&state.counter).cloned().collect())?;
                 // SAFETY: the graph is found by its signature, and the counter's memory lives as long as the state.
                 seen.insert(unsafe { graph.without_memory() })
             }
@@ -115,24 +110,25 @@ impl Submitter {
         }
     }
 
-    fn counter(&self) -> Result<Launch<Cuda>> {
-        let k = Builder::new("count", 32, self.capabilities);
-        let counts = [(); 2].map(|()| k.buffer(DType::U32, Usage { settled: true, ..Usage::WRITE }));
-        k.wait();
-        let is_first = Some(k.thread().equals(0));
-        let next = counts[0].load(k.uint(0), 1, is_first)[0] + 1;
-        counts.iter().for_each(|count| count.store(k.uint(0), &[next], is_first));
+    /// Makes graphs end with this module of the [`counting_kernel`].
+    pub fn count_with(&self, module: Arc<Module>, pool: &Arc<Pool>, capabilities: Capabilities) -> Result<()> {
         let buffers = [Residence::Device, Residence::Host].into_iter().map(|residence| {
-            let memory = self.pool.allocate(4, residence)?;
+            let memory = pool.allocate(4, residence)?;
             memory.write(0, &[0; 4]).map(|()| Binding { memory: Arc::new(memory), offset: 0, bytes: 4 })
         });
-        let module = Arc::new(Module::compile(&self.context, &k.finish()?.0)?);
-        Ok(Launch {
-            module,
-            blocks: 1,
-            buffers: buffers.collect::<Result<_>>()?,
-            arguments: Vec::new(),
-            overlap: self.capabilities.overlap,
-        })
+        let (buffers, overlap) = (buffers.collect::<Result<_>>()?, capabilities.overlap);
+        self.state.lock().counter = Some(Launch { module, blocks: 1, buffers, arguments: Vec::new(), overlap });
+        Ok(())
     }
+}
+
+/// Adds one to its first buffer, and copies that to its second.
+pub(crate) fn counting_kernel(capabilities: Capabilities) -> Result<Kernel> {
+    let k = Builder::new("count", 32, capabilities);
+    let counts = [(); 2].map(|()| k.buffer(DType::U32, Usage { settled: true, ..Usage::WRITE }));
+    k.wait();
+    let is_first = Some(k.thread().equals(0));
+    let next = counts[0].load(k.uint(0), 1, is_first)[0] + 1;
+    counts.iter().for_each(|count| count.store(k.uint(0), &[next], is_first));
+    Ok(k.finish()?.0)
 }

@@ -1,17 +1,21 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tilewright_graph::{ALIGNMENT, Backend, Buffer, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result};
-use tilewright_kernel::{Binding, Driver, Kernel, KernelCache, Launch, Residence};
+use tilewright_graph::{
+    ALIGNMENT, Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result,
+};
+use tilewright_kernel::{Binding, DiskCache, Driver, Kernel, KernelCache, Launch, Residence};
 
 use crate::kernels::{Recipe, Slot};
-use crate::replay::Recorded;
+use crate::replay::{self, Recorded};
 use crate::schedule;
 
 /// Uploads go in pieces of this size, so that a mapped file's pages can be let go as they are copied.
 const UPLOAD_BYTES: usize = 32 << 20;
+/// The driver's compiler recurses, so it gets the stack of a main thread.
+const COMPILER_STACK: usize = 8 << 20;
 
 /// A device behind a driver.
 pub struct Gpu<D: Driver>(Arc<Context<D>>);
@@ -22,9 +26,14 @@ pub(crate) struct Context<D: Driver> {
 }
 
 impl<D: Driver> Gpu<D> {
-    /// Runs plans on this driver.
+    /// Runs plans on this driver, and keeps kernels in memory only.
     pub fn new(driver: D) -> Self {
-        Gpu(Arc::new(Context { driver, kernels: KernelCache::default() }))
+        Gpu::with_cache(driver, None)
+    }
+
+    /// The same, and keeps them on disk too.
+    pub fn with_cache(driver: D, disk: Option<DiskCache>) -> Self {
+        Gpu(Arc::new(Context { driver, kernels: KernelCache::new(disk) }))
     }
 }
 
@@ -33,23 +42,35 @@ impl<D: Driver> Context<D> {
         Ok(Binding { memory: Arc::new(self.driver.allocate(bytes, residence)?), offset: 0, bytes })
     }
 
-    /// Compiles on all cores; the driver's compiler uses one for each kernel.
+    /// Loads or compiles on all cores; the driver's compiler uses one for each kernel.
     fn compile(&self, kernels: &[Arc<Kernel>]) -> Result<FxHashMap<*const Kernel, Arc<D::Module>>> {
-        let next = AtomicUsize::new(0);
-        let missing: Vec<_> = kernels.iter().filter(|kernel| !self.kernels.contains(kernel)).collect();
-        if missing.len() > 1 {
-            std::thread::scope(|scope| {
-                for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(missing.len()) {
-                    scope.spawn(|| {
-                        while let Some(kernel) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                            // A failure shows again below, where it is returned.
-                            _ = self.kernels.get(&self.driver, kernel);
-                        }
-                    });
-                }
-            });
+        let (mut modules, mut missing) = (FxHashMap::default(), Vec::new());
+        for kernel in kernels {
+            match self.kernels.in_memory(kernel) {
+                Some(module) => _ = modules.insert(Arc::as_ptr(kernel), module),
+                None => missing.push((kernel, OnceLock::new())),
+            }
         }
-        kernels.iter().map(|kernel| Ok((Arc::as_ptr(kernel), self.kernels.get(&self.driver, kernel)?))).collect()
+        // The longest start first, so that none is left to run alone at the end.
+        missing.sort_by_key(|(kernel, _)| std::cmp::Reverse(kernel.types.len()));
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some((kernel, module)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
+                module.get_or_init(|| self.kernels.get(&self.driver, kernel));
+            }
+        };
+        std::thread::scope(|scope| {
+            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+            for _ in 1..if missing.len() > 1 { cores().min(missing.len()) } else { 1 } {
+                // Without another thread, this one does its share.
+                _ = std::thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, work);
+            }
+            work();
+        });
+        for (kernel, module) in missing {
+            modules.insert(Arc::as_ptr(kernel), module.into_inner().expect("every kernel was taken")?);
+        }
+        Ok(modules)
     }
 }
 
@@ -92,8 +113,13 @@ impl<D: Driver> Backend for Gpu<D> {
         Ok(Arc::new(Compiled { context: self.0.clone(), plan, calls, scratch_bytes }))
     }
 
-    fn kernels_compiled(&self) -> usize {
-        self.0.kernels.compiled()
+    fn is_cached(&self, plan: &Plan) -> Result<bool> {
+        let kernels = schedule::kernels_of(plan, self.0.driver.capabilities())?;
+        Ok(kernels.iter().all(|kernel| self.0.kernels.contains(&self.0.driver, kernel)))
+    }
+
+    fn counters(&self) -> Counters {
+        self.0.kernels.counters()
     }
 }
 
@@ -168,6 +194,10 @@ impl<D: Driver> Executable for Compiled<D> {
     fn engines(&self) -> Vec<Engine> {
         let steps = self.calls.chunk_by(|a, b| a.0 == b.0);
         steps.filter_map(|calls| calls.iter().find_map(|(_, recipe, _)| recipe.engine)).collect()
+    }
+
+    fn warm_up_binding(&self, feeds: usize) -> Result<()> {
+        replay::warm_up(&self.context, &self.plan.inputs[..feeds])
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use tilewright_graph::{ALIGNMENT, Buffer, DType, Expr, Map, Replay, Result, Term, TermOp, View, Work};
+use tilewright_graph::{ALIGNMENT, Buffer, DType, Expr, Map, Replay, Result, Term, TermOp, Type, View, Work};
 use tilewright_kernel::{Binding, Driver, Launch, Residence};
 
 use crate::backend::{Compiled, Context, binding};
-use crate::kernels::{self, Input, Site, Slot};
+use crate::kernels::{self, Input, Recipe, Site, Slot};
 
 /// Larger outputs are written on the device and then copied, since kernels cross the bus in small pieces.
 const MAX_HOST_OUTPUT: usize = 4096;
@@ -25,7 +25,7 @@ impl<D: Driver> Recorded<D> {
     pub fn new(compiled: &Compiled<D>, inputs: &[Option<Buffer>]) -> Result<Self> {
         let (context, plan) = (compiled.context.clone(), &compiled.plan);
         let fed = plan.inputs.iter().zip(inputs).filter(|(_, buffer)| buffer.is_none());
-        let fed_bytes = fed.map(|(ty, _)| ty.bytes().next_multiple_of(ALIGNMENT)).sum();
+        let fed_bytes = staged_bytes(fed.map(|(ty, _)| ty));
         let staging = context.allocate(fed_bytes, Residence::Host)?;
         context.driver.write(&staging.memory, 0, &vec![0; fed_bytes])?;
         let feeds = context.allocate(fed_bytes, Residence::Device)?;
@@ -54,12 +54,28 @@ impl<D: Driver> Recorded<D> {
     }
 }
 
-fn copy<D: Driver>(context: &Context<D>, from: &Binding<D>, to: &Binding<D>) -> Result<Launch<D>> {
-    let dims = vec![from.bytes / 4];
+fn staged_bytes<'a>(feeds: impl Iterator<Item = &'a Type>) -> usize {
+    feeds.map(|ty| ty.bytes().next_multiple_of(ALIGNMENT)).sum()
+}
+
+/// Compiles the kernel that brings these feeds to the device.
+pub(crate) fn warm_up<D: Driver>(context: &Context<D>, feeds: &[Type]) -> Result<()> {
+    match staged_bytes(feeds.iter()) {
+        0 => Ok(()),
+        bytes => context.kernels.get(&context.driver, &copy_recipe(context, bytes)?.kernel).map(drop),
+    }
+}
+
+fn copy_recipe<D: Driver>(context: &Context<D>, bytes: usize) -> Result<Recipe> {
+    let dims = vec![bytes / 4];
     let load = Term { op: TermOp::Load { input: 0, view: View::dense(&dims) }, dtype: DType::U32 };
     let work = Work::Map(Map { expr: Expr { dims, terms: vec![load] }, per_row: false });
     let inputs = vec![Input { dtype: DType::U32, is_weight: false, settled: false }];
-    let recipe = kernels::build(&Site { work: &work, inputs, capabilities: context.driver.capabilities() })?.remove(0);
+    Ok(kernels::build(&Site { work: &work, inputs, capabilities: context.driver.capabilities() })?.remove(0))
+}
+
+fn copy<D: Driver>(context: &Context<D>, from: &Binding<D>, to: &Binding<D>) -> Result<Launch<D>> {
+    let recipe = copy_recipe(context, from.bytes)?;
     Ok(Launch {
         module: context.kernels.get(&context.driver, &recipe.kernel)?,
         blocks: recipe.blocks,

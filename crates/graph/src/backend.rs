@@ -43,8 +43,25 @@ pub trait Backend: Send + Sync {
     fn wait(&self) -> Result<()>;
     /// Prepares a plan, compiling the kernels that it lacks.
     fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>>;
-    /// How many kernels have been compiled so far.
-    fn kernels_compiled(&self) -> usize;
+    /// Whether loading the plan would compile nothing.
+    fn is_cached(&self, _plan: &Plan) -> Result<bool> {
+        Ok(true)
+    }
+    /// How it has come by its kernels so far.
+    fn counters(&self) -> Counters {
+        Counters::default()
+    }
+}
+
+/// How a device has come by its kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// The kernels that it compiled.
+    pub compiles: usize,
+    /// The lookups that memory served: of a whole plan, or of one kernel for a new plan.
+    pub memory_hits: usize,
+    /// The kernels that it loaded from the disk cache.
+    pub disk_hits: usize,
 }
 
 /// A plan that a device can run.
@@ -60,6 +77,10 @@ pub trait Executable: Send + Sync {
     }
     /// The engine of each matmul step, in order.
     fn engines(&self) -> Vec<Engine>;
+    /// Compiles what [`Executable::bind`] needs when the first `feeds` inputs are fed.
+    fn warm_up_binding(&self, _feeds: usize) -> Result<()> {
+        Ok(())
+    }
     /// Fixes all memory for repeated runs. Inputs that are `None` are fed from the host each time.
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>>;
 }

@@ -128,6 +128,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Launches in the form that is fastest to start again.
     type Recording: Send;
 
+    /// The hardware and the driver's version, in one line. With a source, it decides the machine code.
+    fn identity(&self) -> &str;
     /// What kernels may assume.
     fn capabilities(&self) -> Capabilities;
     /// Memory with unspecified contents.
@@ -138,8 +140,12 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn write(&self, memory: &Self::Memory, offset: usize, bytes: &[u8]) -> Result<()>;
     /// Copies bytes out, from the start.
     fn read(&self, memory: &Self::Memory, bytes: &mut [u8]) -> Result<()>;
-    /// Compiles a kernel.
-    fn compile(&self, kernel: &Arc<Kernel>) -> Result<Self::Module>;
+    /// The final code that the compiler gets for a kernel, with its options.
+    fn source(&self, kernel: &Kernel) -> String;
+    /// Compiles a kernel. Its machine code comes too, if the driver hands that out.
+    fn compile(&self, kernel: &Arc<Kernel>) -> Result<(Self::Module, Option<Vec<u8>>)>;
+    /// Loads machine code that a driver with this identity compiled from this kernel's source.
+    fn load(&self, kernel: &Arc<Kernel>, code: &[u8]) -> Result<Self::Module>;
     /// Starts launches.
     fn launch(&self, launches: &[Launch<Self>]) -> Result<()>;
     /// Prepares launches without starting them.

@@ -28,7 +28,7 @@ mod sim;
 mod verify;
 pub mod wgsl;
 
-pub use cache::KernelCache;
+pub use cache::{CacheEntry, Choices, DiskCache, EntryKind, KernelCache, Recent, Tally};
 pub use driver::{Binding, Capabilities, Driver, Launch, MatrixUnit, Residence};
 pub use ir::{Kernel, Usage};
 pub use lang::{Array, Builder, Operand, Val, Variable};

@@ -16,7 +16,7 @@ fn run(
 ) -> Result<Vec<f32>> {
     let (k, sim) = (Builder::new("test", THREADS, capabilities), Simulator::new(capabilities));
     body(&k, k.buffer(DType::F32, Usage::READ), k.buffer(DType::F32, Usage::WRITE));
-    let module = Arc::new(sim.compile(&Arc::new(k.finish()?.0))?);
+    let module = Arc::new(sim.compile(&Arc::new(k.finish()?.0))?.0);
     let mut values: Vec<f32> = (0..THREADS).map(|i| i as f32).collect();
     let bytes = THREADS as usize * 4;
     let [x, y] = [0, 1].map(|_| Binding::<Simulator> {

@@ -1,13 +1,13 @@
 //! Functions of tensors that are traced once and replayed after.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tilewright_graph::{Buffer, Executable, Fusion, Result, Role, Type, ensure};
 
 use crate::eval::Buffers;
-use crate::tensor::Source;
+use crate::tensor::{Node, Source};
 use crate::trace::Trace;
 use crate::{Device, Tensor};
 
@@ -93,8 +93,9 @@ struct Variant {
     device: Device,
     arguments: Vec<(Type, Role)>,
     executable: Arc<dyn Executable>,
-    /// The plan's inputs after the arguments.
-    captured: Buffers,
+    /// The plan's inputs after the arguments, until the first call brings them to the device.
+    waiting: Mutex<Vec<(Arc<Node>, Role)>>,
+    captured: OnceLock<Buffers>,
     results: Vec<Type>,
 }
 
@@ -113,6 +114,14 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         self.run(Some(device.clone()), arguments)
     }
 
+    /// Traces and compiles it for these arguments on this device, so that the first call does neither. They may be
+    /// [meta tensors](Tensor::to_meta). Nothing is launched or uploaded.
+    pub fn warm_up(&self, device: &Device, arguments: &I) -> Result<()> {
+        let list = Vec::from_iter(arguments.list());
+        self.variant(Some(device.clone()), &list)?;
+        device.warm_up(&list)
+    }
+
     fn run(&self, device: Option<Device>, arguments: &I) -> Result<O> {
         let list: SmallVec<[&Tensor; 8]> = arguments.list().iter().collect();
         let behind = Trace::of(&list)?;
@@ -120,7 +129,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
             return Ok((self.function)(arguments));
         }
         let variant = self.variant(device.or_else(|| behind.home()), &list)?;
-        let Variant { device, executable, captured, results, .. } = &*variant;
+        let Variant { device, executable, results, .. } = &*variant;
         if list.iter().any(|argument| argument.is_pending()) {
             device.start(&list, Fusion::On)?;
         }
@@ -128,7 +137,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         for argument in &list {
             inputs.push(device.buffer(argument.node()?, argument.role)?);
         }
-        inputs.extend(captured.iter().cloned());
+        inputs.extend(variant.captured()?.iter().cloned());
         for (index, _) in list.iter().enumerate().filter(|(_, argument)| argument.role == Role::State) {
             let uses = inputs.iter().filter(|&other| Buffer::ptr_eq(other, &inputs[index])).count();
             ensure!(uses == 1, "argument {index} is state, which a compiled function cannot also get in another way");
@@ -169,8 +178,12 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         let outputs = (self.function)(&feeds);
         let trace = Trace::new(&Vec::from_iter(feeds.list()), &Vec::from_iter(outputs.list()))?;
         let device = device.or_else(|| trace.home()).map_or_else(Device::cpu, Ok)?;
+        device.warm_up_weights(&trace)?;
         Ok(Variant {
-            captured: device.buffers(trace.inputs().skip(arguments.len()))?,
+            waiting: Mutex::new(
+                trace.inputs().skip(arguments.len()).map(|(node, role)| (node.clone(), role)).collect(),
+            ),
+            captured: OnceLock::new(),
             executable: device.executable(&trace, Fusion::On)?,
             results: outputs.list().iter().map(|output| Ok(output.node()?.ty.clone())).collect::<Result<_>>()?,
             arguments,
@@ -180,6 +193,17 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
 }
 
 impl Variant {
+    fn captured(&self) -> Result<&Buffers> {
+        if let Some(captured) = self.captured.get() {
+            return Ok(captured);
+        }
+        // A thread that comes second finds no nodes, and the first one's buffers.
+        let mut waiting = self.waiting.lock();
+        let buffers = self.device.buffers(waiting.iter().map(|(node, role)| (node, *role)))?;
+        *waiting = Vec::new();
+        Ok(self.captured.get_or_init(|| buffers))
+    }
+
     fn serves(&self, device: Option<&Device>, arguments: &[&Tensor]) -> bool {
         let fits = |((ty, role), argument): (&(Type, Role), &&Tensor)| {
             (ty.dtype(), ty.shape(), *role) == (argument.dtype(), argument.shape(), argument.role)

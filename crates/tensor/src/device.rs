@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use tilewright_cpu::{Cpu, Isa};
 use tilewright_cuda::Cuda;
 use tilewright_gpu::Gpu;
-use tilewright_graph::{Backend, DType, Error, Executable, Fusion, Result, Role, Type};
-use tilewright_kernel::{Capabilities, Simulator};
+use tilewright_graph::{Backend, Counters, DType, Error, Executable, Fusion, Result, Role, Type};
+use tilewright_kernel::{Capabilities, Choices, DiskCache, Driver, Simulator};
 
 use crate::Tensor;
 use crate::plans::Plans;
@@ -54,40 +54,52 @@ struct Inner {
     description: String,
     backend: Box<dyn Backend>,
     plans: Plans,
+    choices: Choices,
 }
 
 impl Device {
     /// Opens a device. One that is named is used or refused, never swapped. `threads` is for the CPU; the default is
     /// all that the process may use.
     pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
+        match (name, threads) {
+            (DeviceName::Auto, _) => Device::cuda(0).or_else(|_| Device::open(DeviceName::Cpu, threads)),
+            (DeviceName::Cpu, None) => Device::cpu(),
+            _ => Device::open_with_cache(name, threads, DiskCache::from_env()),
+        }
+    }
+
+    /// The same, but with this disk cache, or none, in place of [`DiskCache::from_env`]. The device is a new one.
+    pub fn open_with_cache(name: DeviceName, threads: Option<usize>, disk: Option<DiskCache>) -> Result<Device> {
         match name {
-            DeviceName::Auto => Device::cuda(0).or_else(|_| Device::open(DeviceName::Cpu, threads)),
-            DeviceName::Cpu => threads.map_or_else(Device::cpu, |threads| Device::cpu_with(threads, Isa::best())),
-            DeviceName::Cuda(index) => Device::cuda(index),
+            DeviceName::Auto => Device::open_with_cache(DeviceName::Cuda(0), threads, disk.clone())
+                .or_else(|_| Device::open_with_cache(DeviceName::Cpu, threads, disk)),
+            DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(cores), Isa::best(), disk),
+            DeviceName::Cuda(index) => {
+                let driver = Cuda::open(index, disk.clone())?;
+                let p = driver.properties();
+                let description =
+                    format!("{}, sm_{}, {} multiprocessors, {} MiB", p.name, p.sm, p.processors, p.memory >> 20);
+                Ok(Device::new_gpu(format!("cuda:{index}"), description, driver, disk))
+            }
             DeviceName::Wgpu(_) => Err(Error::Device("this version has no wgpu driver; use cpu or cuda".into())),
-            DeviceName::Sim => Ok(Device::simulator(Capabilities::cuda(90, 4))),
+            DeviceName::Sim => Ok(Device::new_simulator(Capabilities::cuda(90, 4), disk)),
         }
     }
 
     /// The process's shared CPU device, on all cores.
     pub fn cpu() -> Result<Device> {
         static CPU: OnceLock<Result<Device>> = OnceLock::new();
-        CPU.get_or_init(|| Device::cpu_with(std::thread::available_parallelism().map_or(1, usize::from), Isa::best()))
-            .clone()
+        CPU.get_or_init(|| Device::cpu_with(cores(), Isa::best())).clone()
     }
 
     /// A CPU device with its own pool of threads.
     pub fn cpu_with(threads: usize, isa: Isa) -> Result<Device> {
-        let description = format!("{threads} thread{}, {isa}", if threads == 1 { "" } else { "s" });
-        Ok(Device::new("cpu".into(), description, Cpu::new(threads, isa)?))
+        Device::new_cpu(threads, isa, DiskCache::from_env())
     }
 
     /// The NVIDIA GPU with this index.
     pub fn cuda(index: usize) -> Result<Device> {
-        let driver = Cuda::open(index)?;
-        let p = driver.properties();
-        let description = format!("{}, sm_{}, {} multiprocessors, {} MiB", p.name, p.sm, p.processors, p.memory >> 20);
-        Ok(Device::new(format!("cuda:{index}"), description, Gpu::new(driver)))
+        Device::open_with_cache(DeviceName::Cuda(index), None, DiskCache::from_env())
     }
 
     /// The number of NVIDIA GPUs, or why the driver cannot be used.
@@ -95,17 +107,29 @@ impl Device {
         tilewright_cuda::device_count()
     }
 
-    /// A simulated GPU, which reports faults in kernels as errors.
+    /// A simulated GPU, which reports faults in kernels as errors. It has no disk cache.
     pub fn simulator(capabilities: Capabilities) -> Device {
-        Device::new(
-            "sim".into(),
-            format!("subgroups of {}", capabilities.subgroup),
-            Gpu::new(Simulator::new(capabilities)),
-        )
+        Device::new_simulator(capabilities, None)
     }
 
-    fn new(name: String, description: String, backend: impl Backend + 'static) -> Device {
-        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans: Plans::new() }))
+    fn new_simulator(capabilities: Capabilities, disk: Option<DiskCache>) -> Device {
+        let description = format!("subgroups of {}", capabilities.subgroup);
+        Device::new_gpu("sim".into(), description, Simulator::new(capabilities), disk)
+    }
+
+    fn new_gpu(name: String, description: String, driver: impl Driver, disk: Option<DiskCache>) -> Device {
+        let choices = Choices::new(driver.identity().into(), disk.clone());
+        Device::new(name, description, Gpu::with_cache(driver, disk), choices)
+    }
+
+    fn new_cpu(threads: usize, isa: Isa, disk: Option<DiskCache>) -> Result<Device> {
+        let description = format!("{threads} thread{}, {isa}", if threads == 1 { "" } else { "s" });
+        let choices = Choices::new(format!("CPU, {description}"), disk);
+        Ok(Device::new("cpu".into(), description, Cpu::new(threads, isa)?, choices))
+    }
+
+    fn new(name: String, description: String, backend: impl Backend + 'static, choices: Choices) -> Device {
+        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans: Plans::new(), choices }))
     }
 
     /// Its name, such as `cuda:0`.
@@ -118,9 +142,26 @@ impl Device {
         &self.0.description
     }
 
-    /// How many kernels it has compiled.
+    /// How many kernels it has compiled. Those that came from the disk cache do not count.
     pub fn kernels_compiled(&self) -> usize {
-        self.backend().kernels_compiled()
+        self.backend().counters().compiles
+    }
+
+    /// How it has come by its kernels since it was opened.
+    pub fn counters(&self) -> Counters {
+        let kernels = self.backend().counters();
+        Counters { memory_hits: kernels.memory_hits + self.0.plans.hits.total(), ..kernels }
+    }
+
+    /// The tuning choice that any process last set under this key for the same hardware and driver, if it is still kept.
+    pub fn choice(&self, key: &str) -> Option<String> {
+        self.0.choices.get(key)
+    }
+
+    /// Keeps a tuning choice, in memory and in the disk cache. The key names all that the choice depends on, other than
+    /// the device.
+    pub fn set_choice(&self, key: &str, choice: &str) {
+        self.0.choices.set(key, choice);
     }
 
     /// How many plans it holds.
@@ -139,9 +180,17 @@ impl Device {
         &*self.0.backend
     }
 
+    pub(crate) fn plans(&self) -> &Plans {
+        &self.0.plans
+    }
+
     pub(crate) fn executable(&self, trace: &Trace, fusion: Fusion) -> Result<Arc<dyn Executable>> {
         self.0.plans.get(trace, fusion, self.backend())
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 impl PartialEq for Device {

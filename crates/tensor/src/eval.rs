@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
-use tilewright_graph::{Buffer, Engine, Error, Fusion, Op, Plan, Result, Role, ensure};
+use tilewright_graph::{Buffer, Engine, Error, Fusion, Op, Plan, Result, Role, Type, ensure};
 
 use crate::tensor::{Node, Recipe, Source};
 use crate::trace::Trace;
@@ -31,7 +31,7 @@ pub fn eval(tensors: &[&Tensor]) -> Result<()> {
     for &tensor in tensors {
         match &*tensor.node()?.source.lock() {
             Source::Pending(_) => pending.push(tensor),
-            Source::Placeholder => return Err(no_value(tensor.node()?)),
+            Source::Placeholder => return Err(no_value(&tensor.node()?.ty)),
             Source::Host(_) | Source::Placed(_) => {}
         }
     }
@@ -122,17 +122,9 @@ impl Device {
 
     /// If the node only reshapes a value that never changes, gives it that value's memory.
     fn share(&self, node: &Arc<Node>) -> Result<bool> {
-        let reshaped = |node: &Node| match (&node.recipe, &*node.source.lock()) {
-            (Some(Recipe::Op(Op::Reshape(_))), Source::Pending(operands)) => operands.first().cloned(),
-            _ => None,
-        };
-        match std::iter::successors(reshaped(node), |(node, _)| reshaped(node)).last() {
-            Some((original, role)) if role != Role::State && !original.is_pending() => {
-                node.settle(self, self.buffer(&original, role)?);
-                Ok(true)
-            }
-            _ => Ok(false),
-        }
+        let Some((original, role)) = node.original() else { return Ok(false) };
+        node.settle(self, self.buffer(&original, role)?);
+        Ok(true)
     }
 
     /// Computes a weight on its own, after the weights that it is made from.
@@ -185,7 +177,7 @@ impl Device {
                 drop(source);
                 self.compute_weight(node).and_then(|()| self.buffer(node, role))
             }
-            Source::Placeholder => Err(no_value(node)),
+            Source::Placeholder => Err(no_value(&node.ty)),
         }
     }
 
@@ -197,10 +189,21 @@ impl Device {
     }
 }
 
-fn no_value(node: &Node) -> Error {
+impl Node {
+    /// The value that it only reshapes, if that is known and never changes.
+    pub(crate) fn original(&self) -> Option<(Arc<Node>, Role)> {
+        let reshaped = |node: &Node| match (&node.recipe, &*node.source.lock()) {
+            (Some(Recipe::Op(Op::Reshape(_))), Source::Pending(operands)) => operands.first().cloned(),
+            _ => None,
+        };
+        let first = std::iter::successors(reshaped(self), |(node, _)| reshaped(node)).last();
+        first.filter(|(original, role)| *role != Role::State && !original.is_pending())
+    }
+}
+
+pub(crate) fn no_value(ty: &Type) -> Error {
     Error::Invalid(format!(
-        "the placeholder {} has no value: it stands for an input of a `Program` or of a compiled function",
-        node.ty
+        "the placeholder {ty} has no value: a meta tensor can be compiled for, but not launched with"
     ))
 }
 

@@ -26,12 +26,13 @@ mod program;
 mod tape;
 mod tensor;
 mod trace;
+mod warm;
 
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
 pub use tilewright_graph::packed::Format;
-pub use tilewright_graph::{DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, ensure};
-pub use tilewright_kernel::Capabilities;
+pub use tilewright_graph::{Counters, DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, ensure};
+pub use tilewright_kernel::{CacheEntry, Capabilities, DiskCache, EntryKind};
 
 pub use self::compile::{Compiled, Tensors, compile};
 pub use self::device::{Device, DeviceName};

@@ -1,11 +1,11 @@
 //! A device's cache of plans.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use lru::LruCache;
-use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 use tilewright_graph::{Backend, Executable, Fusion, Plan, Result};
+use tilewright_kernel::{Recent, Tally};
 
 use crate::trace::{Signature, Trace};
 
@@ -13,47 +13,50 @@ use crate::trace::{Signature, Trace};
 const MAX_PLANS: usize = 256;
 const MAX_NODES: usize = 1 << 19;
 
-pub(crate) struct Plans(Mutex<Cache>);
-
-struct Cache {
-    /// A fingerprint only finds a candidate; its signature decides.
-    entries: LruCache<(u64, Fusion), Cached, FxBuildHasher>,
-    nodes: usize,
+pub(crate) struct Plans {
+    entries: Recent<Cached>,
+    pub hits: Tally,
 }
 
+/// A fingerprint only finds a candidate; these decide.
 struct Cached {
     signature: Signature,
+    fusion: Fusion,
     executable: Arc<dyn Executable>,
-    nodes: usize,
+}
+
+fn hash(trace: &Trace, fusion: Fusion) -> u64 {
+    FxBuildHasher.hash_one((trace.fingerprint(), fusion))
 }
 
 impl Plans {
     pub fn new() -> Plans {
-        Plans(Mutex::new(Cache { entries: LruCache::unbounded_with_hasher(FxBuildHasher), nodes: 0 }))
+        Plans { entries: Recent::new(MAX_PLANS, MAX_NODES), hits: Tally::default() }
     }
 
     pub fn len(&self) -> usize {
-        self.0.lock().entries.len()
+        self.entries.count()
+    }
+
+    pub fn find(&self, trace: &Trace, fusion: Fusion) -> Option<Arc<dyn Executable>> {
+        self.entries.find(hash(trace, fusion), |cached| {
+            (cached.fusion == fusion && trace.has(&cached.signature)).then(|| cached.executable.clone())
+        })
     }
 
     /// The trace's plan, which is made and loaded if no equal graph has one.
     pub fn get(&self, trace: &Trace, fusion: Fusion, backend: &dyn Backend) -> Result<Arc<dyn Executable>> {
-        let key = (trace.fingerprint(), fusion);
-        if let Some(cached) = self.0.lock().entries.get(&key).filter(|cached| trace.has(&cached.signature)) {
-            return Ok(cached.executable.clone());
+        if let Some(executable) = self.find(trace, fusion) {
+            self.hits.add();
+            tracing::trace!("memory hit for a whole plan");
+            return Ok(executable);
         }
         let graph = trace.graph()?;
+        let nodes = graph.nodes().len();
+        tracing::debug!(nodes, "planning: no cached plan has these operations, constants and input types");
         let executable = backend.load(Arc::new(Plan::new(&graph, fusion)?))?;
-
-        let cached =
-            Cached { signature: trace.signature(), executable: executable.clone(), nodes: graph.nodes().len() };
-        let size = |entry: Option<Cached>| entry.map_or(0, |cached| cached.nodes);
-        let Cache { entries, nodes } = &mut *self.0.lock();
-        *nodes += cached.nodes;
-        *nodes -= size(entries.put(key, cached));
-        while entries.len() > MAX_PLANS || *nodes > MAX_NODES && entries.len() > 1 {
-            *nodes -= size(entries.pop_lru().map(|(_, entry)| entry));
-        }
+        let cached = Cached { signature: trace.signature(), fusion, executable: executable.clone() };
+        self.entries.insert(hash(trace, fusion), cached, nodes);
         Ok(executable)
     }
 }

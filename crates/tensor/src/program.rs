@@ -25,18 +25,7 @@ pub struct Program {
 impl Program {
     /// Compiles the `outputs` as a function of the placeholders in `inputs`. All else that they use is put on the device.
     pub fn new(device: &Device, inputs: &[&Tensor], outputs: &[&Tensor]) -> Result<Program> {
-        for (index, input) in inputs.iter().enumerate() {
-            let node = input.node()?;
-            ensure!(
-                matches!(*node.source.lock(), Source::Placeholder),
-                "input {index} of the program is not a placeholder"
-            );
-            ensure!(input.role == tilewright_graph::Role::Data, "input {index} of the program is marked as a weight");
-            let is_repeated =
-                inputs[..index].iter().any(|other| other.node().is_ok_and(|other| std::sync::Arc::ptr_eq(node, other)));
-            ensure!(!is_repeated, "input {index} of the program is listed twice");
-        }
-        let trace = Trace::new(inputs, outputs)?;
+        let trace = trace(inputs, outputs)?;
         let bound = device.buffers(trace.inputs().skip(inputs.len()))?.into_iter().map(Some);
         let buffers: Vec<_> = inputs.iter().map(|_| None).chain(bound).collect();
         let types =
@@ -45,12 +34,35 @@ impl Program {
         Ok(Program { replay, inputs: types(inputs)?, outputs: types(outputs)? })
     }
 
+    /// Compiles all that [`Program::new`] would, but launches and uploads nothing. Whatever the outputs use may be a
+    /// [meta tensor](Tensor::to_meta).
+    pub fn warm_up(device: &Device, inputs: &[&Tensor], outputs: &[&Tensor]) -> Result<()> {
+        let trace = trace(inputs, outputs)?;
+        device.executable(&trace, Fusion::On)?.warm_up_binding(inputs.len())?;
+        device.warm_up_weights(&trace)
+    }
+
     /// Runs it on the inputs' bytes, waits, and writes the outputs' bytes.
     pub fn run(&mut self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
         check_sizes("input", &self.inputs, inputs.iter().map(|bytes| bytes.len()))?;
         check_sizes("output", &self.outputs, outputs.iter().map(|bytes| bytes.len()))?;
         self.replay.run(inputs, outputs)
     }
+}
+
+fn trace(inputs: &[&Tensor], outputs: &[&Tensor]) -> Result<Trace> {
+    for (index, input) in inputs.iter().enumerate() {
+        let node = input.node()?;
+        ensure!(
+            matches!(*node.source.lock(), Source::Placeholder),
+            "input {index} of the program is not a placeholder"
+        );
+        ensure!(input.role == tilewright_graph::Role::Data, "input {index} of the program is marked as a weight");
+        let is_repeated =
+            inputs[..index].iter().any(|other| other.node().is_ok_and(|other| std::sync::Arc::ptr_eq(node, other)));
+        ensure!(!is_repeated, "input {index} of the program is listed twice");
+    }
+    Trace::new(inputs, outputs)
 }
 
 fn check_sizes(what: &str, types: &[Type], sizes: impl ExactSizeIterator<Item = usize>) -> Result<()> {

@@ -104,7 +104,9 @@ impl Tensor {
         })
     }
 
-    /// An input of a [`crate::Program`]: it has a type and a shape, and gets its values in each run.
+    /// A meta tensor: it has a type and a shape, and owns no memory. It stands for an input of a [`crate::Program`], or
+    /// for any tensor in [`Device::warm_up`].
+    #[doc(alias = "meta")]
     #[track_caller]
     pub fn placeholder(dtype: DType, shape: impl Into<Vec<usize>>) -> Tensor {
         Tensor::attempt(|| Ok(Tensor::leaf(Type::new(dtype, shape)?, Source::Placeholder)))

@@ -16,6 +16,10 @@
 #[doc = include_str!("../../../docs/tensors.md")]
 pub mod guide {}
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/kernel-cache.md")]
+mod kernel_cache {}
+
 #[cfg(feature = "llm")]
 pub use tilewright_llm as llm;
 pub use tilewright_tensor::*;

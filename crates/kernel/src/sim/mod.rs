@@ -6,9 +6,11 @@ mod control;
 mod matrix;
 mod memory;
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 use tilewright_graph::{Error, Result};
 
 use self::block::Machine;
@@ -18,19 +20,29 @@ use crate::{Binding, Capabilities, Driver, Kernel, Launch, Residence};
 /// The simulated device.
 pub struct Simulator {
     capabilities: Capabilities,
+    identity: String,
 }
 
 impl Simulator {
     /// A device with these capabilities.
     pub fn new(capabilities: Capabilities) -> Self {
-        Simulator { capabilities }
+        Simulator { capabilities, identity: format!("simulator {:08x}", FxBuildHasher.hash_one(capabilities) as u32) }
     }
+}
+
+/// The IR is what runs, so its hash stands in for machine code.
+fn machine_code(kernel: &Kernel) -> Vec<u8> {
+    FxBuildHasher.hash_one(kernel).to_le_bytes().into()
 }
 
 impl Driver for Simulator {
     type Memory = Mutex<Cells>;
     type Module = Arc<Kernel>;
     type Recording = Vec<Launch<Self>>;
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
 
     fn capabilities(&self) -> Capabilities {
         self.capabilities
@@ -62,7 +74,11 @@ impl Driver for Simulator {
         Ok(())
     }
 
-    fn compile(&self, kernel: &Arc<Kernel>) -> Result<Self::Module> {
+    fn source(&self, kernel: &Kernel) -> String {
+        format!("{kernel:?}")
+    }
+
+    fn compile(&self, kernel: &Arc<Kernel>) -> Result<(Self::Module, Option<Vec<u8>>)> {
         kernel.verify()?;
         let Capabilities { subgroup, max_threads, .. } = self.capabilities;
         let shared_bytes = kernel.shared_bytes();
@@ -73,7 +89,12 @@ impl Driver for Simulator {
                 "simulator: {name} cannot have {threads} threads and share {shared_bytes} bytes"
             )));
         }
-        Ok(kernel.clone())
+        Ok((kernel.clone(), Some(machine_code(kernel))))
+    }
+
+    fn load(&self, kernel: &Arc<Kernel>, code: &[u8]) -> Result<Self::Module> {
+        let stale = || Error::Device(format!("simulator: this is not the code of {}", kernel.name));
+        (code == machine_code(kernel)).then(|| kernel.clone()).ok_or_else(stale)
     }
 
     fn launch(&self, launches: &[Launch<Self>]) -> Result<()> {

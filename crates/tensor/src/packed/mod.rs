@@ -80,17 +80,22 @@ impl Tensor {
         Tensor::attempt(|| {
             let (ty, packing) = packing_of(format, shape)?;
             let words = panels::deferred(packing, ty.count() / (packing.rows * packing.depth), Box::new(make))?;
-            let packed = Packed { format, packing, words };
-            let (recipe, source) = (Some(Recipe::Op(Op::Reshape(shape.into()))), Source::pending(&[&packed.all()])?);
-            let node = Node {
-                ty,
-                recipe,
-                source: Mutex::new(source),
-                packed: Some(Box::new(packed)),
-                derived: Default::default(),
-            };
-            Ok(Tensor { node: Ok(Arc::new(node)), role: tilewright_graph::Role::Data })
+            Packed { format, packing, words }.into_tensor(ty)
         })
+    }
+}
+
+impl Packed {
+    /// A tensor of this type, packed in the same way, whose words are a meta tensor.
+    pub fn to_meta(&self, ty: Type) -> Result<Tensor> {
+        Packed { words: self.words.to_meta(), ..*self }.into_tensor(ty)
+    }
+
+    fn into_tensor(self, ty: Type) -> Result<Tensor> {
+        let (recipe, source) = (Some(Recipe::Op(Op::Reshape(ty.shape().into()))), Source::pending(&[&self.all()])?);
+        let node =
+            Node { ty, recipe, source: Mutex::new(source), packed: Some(Box::new(self)), derived: Default::default() };
+        Ok(Tensor { node: Ok(Arc::new(node)), role: tilewright_graph::Role::Data })
     }
 }
 
