@@ -3,7 +3,10 @@
 mod bench;
 mod devices;
 mod generate;
+mod language;
+mod lines;
 mod options;
+mod perplexity;
 mod sampling;
 
 use std::io::{ErrorKind, Write};
@@ -32,6 +35,9 @@ enum Command {
         after_help = "Example:\n  tilewright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Why is the sky blue?\""
     )]
     Generate(generate::Arguments),
+    /// Measure how well a model predicts a text
+    #[command(after_help = "Example:\n  tilewright perplexity model.gguf --file book.txt")]
+    Perplexity(perplexity::Arguments),
     /// Time a model's prefill and decoding, or single ops
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
@@ -44,6 +50,7 @@ fn main() -> ExitCode {
     let out = &mut std::io::stdout().lock();
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &options, out),
+        Command::Perplexity(arguments) => perplexity::run(&arguments, &options, out),
         Command::Bench(arguments) => bench::run(&arguments, &options, out),
         Command::Devices => devices::run(&options, out),
     };

@@ -6,34 +6,34 @@ use clap::Args;
 use tilewright::Sampling;
 
 #[derive(Args)]
-#[command(next_help_heading = "Sampling")]
+#[command(next_help_heading = "Sampling (by default as the model's makers say, and else greedy)")]
 pub struct SamplingOptions {
     /// 0 always takes the most likely token; higher is more varied
-    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, value_parser = setting(|s| &mut s.temperature))]
-    temperature: f32,
+    #[arg(long, allow_negative_numbers = true, value_parser = setting(|s| &mut s.temperature))]
+    temperature: Option<f32>,
     /// Draw from the K most likely tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
     /// Draw from the fewest most likely tokens whose probabilities add up to P
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
     #[arg(value_parser = setting(|s| &mut s.top_p))]
-    top_p: f32,
+    top_p: Option<f32>,
     /// Draw from the tokens that are at least P times as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
     #[arg(value_parser = setting(|s| &mut s.min_p))]
-    min_p: f32,
+    min_p: Option<f32>,
     /// Above 1, makes the tokens of the prompt and the answer less likely
-    #[arg(long, value_name = "X", default_value_t = 1.0, allow_negative_numbers = true)]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
     #[arg(value_parser = setting(|s| &mut s.repetition_penalty))]
-    repetition_penalty: f32,
+    repetition_penalty: Option<f32>,
     /// Subtract this from the logit of each token that the answer holds
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
     #[arg(value_parser = setting(|s| &mut s.presence_penalty))]
-    presence_penalty: f32,
+    presence_penalty: Option<f32>,
     /// Subtract this once for each time that the answer holds the token
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
     #[arg(value_parser = setting(|s| &mut s.frequency_penalty))]
-    frequency_penalty: f32,
+    frequency_penalty: Option<f32>,
     /// Add X to a token's logit, or ban it with -inf; may be given several times
     #[arg(long, value_name = "ID=X", value_parser = bias)]
     logit_bias: Vec<(u32, f32)>,
@@ -57,15 +57,15 @@ fn bias(text: &str) -> Result<(u32, f32), &'static str> {
 }
 
 impl SamplingOptions {
-    pub fn settings(&self) -> Sampling {
+    pub fn settings(&self, defaults: &Sampling) -> Sampling {
         Sampling {
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repetition_penalty: self.repetition_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
             logit_bias: self.logit_bias.clone(),
             seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
             ..Sampling::default()

@@ -11,9 +11,13 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::Hub;
+use crate::patient::Patient;
 use crate::{Error, Result};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// How long a download may bring nothing.
+const STALL: Duration = Duration::from_secs(30);
 
 /// A repository's newest commit and its files.
 pub struct Listing {
@@ -116,7 +120,11 @@ impl<'a> Client<'a> {
         };
         let len =
             response.body().content_length().ok_or_else(|| self.failure(format!("it gives no size for {file}")))?;
-        Ok(Download { start, total: start.saturating_add(len), body: Box::new(response.into_body().into_reader()) })
+        Ok(Download {
+            start,
+            total: start.saturating_add(len),
+            body: Box::new(Patient::new(response.into_body().into_reader(), STALL)),
+        })
     }
 
     fn path(&self, commit: &str, file: &str) -> String {

@@ -3,8 +3,10 @@
 mod cache;
 mod client;
 pub mod files;
+pub mod gguf;
 mod language;
 mod onnx;
+mod patient;
 mod repository;
 
 use std::env;

@@ -1,19 +1,26 @@
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Arc;
 
-use tilewright_tensor::{DType, Device, ensure};
+use tilewright_tensor::{DType, Device};
 
-use crate::text::TextStream;
-use crate::{Decoder, Engine, Error, Prompt, Request, Result, Sampling, Tokenizer};
+use crate::files::Files;
+use crate::{Chat, Decoder, Engine, Event, Prompt, Result, Sampling, Session, Storage, Tokenizer};
 
-/// A decoder with its tokenizer, on a device. Threads can share one.
+/// The most prompts that [`Model::generate_batch`] answers at a time.
+const BATCH: usize = 32;
+
+/// A decoder with its tokenizer, on a device. Clones are cheap, and threads can share one.
+///
+/// Each call here starts with an empty cache, so it gives the same bits every time. A [`Session`] keeps its cache.
+#[derive(Clone)]
 pub struct Model {
     decoder: Decoder,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     device: Device,
 }
 
-/// How to generate.
+/// How to generate. The default is greedy; [`Model::settings`] has the model's own sampling.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// The most tokens to generate.
@@ -56,13 +63,18 @@ pub struct Completion {
 }
 
 impl Model {
-    /// Opens a model folder; see [`Decoder::load`] for `precision`. Weights move to the device on first use.
-    pub fn load(folder: &Path, device: &Device, precision: Option<DType>) -> Result<Model> {
-        Ok(Model {
-            decoder: Decoder::load(folder, precision)?,
-            tokenizer: Tokenizer::load(folder)?,
-            device: device.clone(),
-        })
+    /// Opens a model folder or a GGUF file; see [`Storage::precision`]. Weights move to the device on first use, but
+    /// a model that will not fit there is refused at once.
+    pub fn load(model: &Path, device: &Device, precision: Option<DType>) -> Result<Model> {
+        Model::load_with(model, device, Storage { precision, quant: None })
+    }
+
+    /// The same, with every choice of how to hold it.
+    pub fn load_with(model: &Path, device: &Device, storage: Storage) -> Result<Model> {
+        let files = Files::open(model)?;
+        let decoder = Decoder::of(&files, storage)?;
+        decoder.check_fit(device, Engine::LEAST_CACHE)?;
+        Ok(Model { decoder, tokenizer: Arc::new(Tokenizer::of(&files)?), device: device.clone() })
     }
 
     /// Its tokenizer and chat template.
@@ -75,41 +87,68 @@ impl Model {
         &self.decoder
     }
 
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The default settings, with the sampling that the model's makers give.
+    pub fn settings(&self) -> Settings {
+        Settings { sampling: self.decoder.config().sampling.clone(), ..Settings::default() }
+    }
+
     /// Continues a prompt. `on_text` gets the text as it comes, in whole characters, and can break off.
     pub fn generate(
         &self,
         prompt: &Prompt,
         settings: &Settings,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
-        let (config, tokens) = (self.decoder.config(), prompt.ids().len());
-        let context = settings.context.unwrap_or(config.context);
-        ensure!(tokens > 0, "the prompt has no tokens");
-        if tokens > context {
-            return Err(Error::TooLong { tokens, context });
-        }
-        settings.sampling.check(config.vocabulary)?;
-        let mut stream = TextStream::new(&self.tokenizer, prompt, &settings.stop)?;
-        let budget = settings.max_tokens.min(context - tokens);
-        let mut engine = Engine::new(&self.decoder, &self.device, 1, tokens + budget)?;
-        let (mut token_ids, mut logprobs, mut finish_reason) = (Vec::new(), Vec::new(), Finish::Length);
-        while token_ids.len() < budget && finish_reason == Finish::Length {
-            let tokens = token_ids.last().map_or(prompt.ids(), std::slice::from_ref);
-            let is_answer = !token_ids.is_empty();
-            let draw = engine.feed(Request { sequence: 0, tokens, is_answer, sampling: &settings.sampling })?;
-            ensure!(
-                !draw.log_probability.is_nan(),
-                "the model's output is not a number: its weights are damaged, or overflow this precision"
-            );
-            token_ids.push(draw.token);
-            logprobs.push(draw.log_probability);
-            if config.end_tokens.contains(&draw.token)
-                || self.tokenizer.is_end(draw.token)
-                || stream.push(draw.token, &mut on_text)?.is_break()
-            {
-                finish_reason = Finish::Stop;
+        self.session_for(std::slice::from_ref(prompt), settings)?.generate(prompt, settings, on_text)
+    }
+
+    /// Continues a prompt a token at a time. Dropping the iterator cancels the rest.
+    pub fn stream(&self, prompt: &Prompt, settings: &Settings) -> Result<impl Iterator<Item = Result<Event>> + use<>> {
+        let mut session = self.session_for(std::slice::from_ref(prompt), settings)?;
+        session.submit(prompt, settings)?;
+        let steps = std::iter::from_fn(move || (!session.is_idle()).then(|| session.step()));
+        Ok(steps.flatten().map(|(_, event)| event))
+    }
+
+    /// Continues several prompts side by side.
+    pub fn generate_batch(&self, prompts: &[Prompt], settings: &Settings) -> Result<Vec<Completion>> {
+        let mut session = self.session_for(prompts, settings)?;
+        prompts.iter().try_for_each(|prompt| session.submit(prompt, settings).map(drop))?;
+        let mut done = Vec::new();
+        while !session.is_idle() {
+            for (ticket, event) in session.step() {
+                done.extend(event?.completion.map(|completion| (ticket, completion)));
             }
         }
-        Ok(Completion { text: stream.finish(&mut on_text)?, token_ids, logprobs, finish_reason })
+        done.sort_by_key(|(ticket, _)| *ticket);
+        Ok(done.into_iter().map(|(_, completion)| completion).collect())
+    }
+
+    /// The log-probability of each token but the first, given those before it.
+    pub fn score(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        Engine::new(&self.decoder, &self.device, 1, self.decoder.config().context)?.score(0, tokens)
+    }
+
+    /// Starts a conversation, which the model's chat template lays out.
+    pub fn chat(&self, system: Option<&str>, settings: Settings) -> Result<Chat> {
+        Chat::new(self, system, settings)
+    }
+
+    /// A session for up to `sequences` requests at a time. The context is by default what the model was made for.
+    pub fn session(&self, sequences: usize, context: Option<usize>) -> Result<Session> {
+        Session::new(self, sequences, context.unwrap_or(self.decoder.config().context))
+    }
+
+    /// A session no larger than these prompts and their answers need.
+    fn session_for(&self, prompts: &[Prompt], settings: &Settings) -> Result<Session> {
+        let longest = prompts.iter().map(|prompt| prompt.ids().len()).max().unwrap_or(0);
+        let needed = longest.saturating_add(settings.max_tokens).max(1);
+        let context = settings.context.unwrap_or(self.decoder.config().context);
+        Session::new(self, prompts.len().clamp(1, BATCH), context.min(needed))
     }
 }

@@ -9,16 +9,19 @@ use tilewright::llm::{Config, Decoder, Engine, Request, Sampling};
 use tilewright::random_key;
 
 use super::{Timing, time};
+use crate::language::Quant;
 use crate::{Options, Result, write_json};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A model folder, or a name on the Hugging Face hub
+    /// A GGUF file, a model folder, or a name on the Hugging Face hub
     #[arg(required = true)]
     model: Option<PathBuf>,
     /// Make up the weights, so that only config.json is needed
     #[arg(long)]
     random_weights: bool,
+    #[command(flatten)]
+    quant: Quant,
     /// The length of each prompt
     #[arg(long, value_name = "N", default_value = "256")]
     prompt_tokens: NonZeroUsize,
@@ -45,10 +48,11 @@ struct Row {
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     let (model, device) = (arguments.model.as_ref().ok_or("name a model")?, options.open(options.device)?);
+    let storage = arguments.quant.storage(options);
     let decoder = if arguments.random_weights {
-        Decoder::random(Config::read(&options.hub().resolve_config(model)?)?, options.precision(), 0)?
+        Decoder::random_with(Config::read(&options.hub().resolve_config(model)?)?, storage, 0)?
     } else {
-        Decoder::load(&options.hub().resolve_if(model, Config::read)?, options.precision())?
+        Decoder::load_with(&options.hub().resolve_if(model, Config::read)?, storage)?
     };
     let (prompt_tokens, steps, batch) =
         (arguments.prompt_tokens.get(), arguments.max_tokens.get(), arguments.batch.get());

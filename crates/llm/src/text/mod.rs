@@ -1,23 +1,28 @@
 //! Between text and tokens.
 
+mod gguf;
+mod json;
 mod stream;
 mod template;
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
-use serde_json::Value;
-use tokenizers::{DecodeOptions, EncodeOptions, Override};
+use serde_json::{Value, json};
+use tokenizers::{DecodeOptions, EncodeOptions};
 
+use self::gguf::Vocabulary;
 pub(crate) use self::stream::TextStream;
 use self::template::Template;
+use crate::files::Files;
 use crate::{Error, Result, files};
 
-/// Marks where text is cut before it is tokenized. It is a noncharacter, which Unicode keeps for such uses.
-const CUT: char = '\u{fdd0}';
+/// One of these marks where text is cut before it is tokenized. Unicode keeps these noncharacters for such uses.
+const CUTS: RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
 
 /// One turn of a conversation.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Message {
     /// `system`, `user` or `assistant`.
     pub role: String,
@@ -35,6 +40,11 @@ impl Message {
     pub fn user(content: impl Into<String>) -> Message {
         Message { role: "user".into(), content: content.into() }
     }
+
+    /// What the model said.
+    pub fn assistant(content: impl Into<String>) -> Message {
+        Message { role: "assistant".into(), content: content.into() }
+    }
 }
 
 /// Tokens to continue.
@@ -46,6 +56,11 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    /// These tokens, as they are.
+    pub fn from_ids(ids: Vec<u32>) -> Prompt {
+        Prompt { ids, is_continued: true }
+    }
+
     /// Its tokens.
     pub fn ids(&self) -> &[u32] {
         &self.ids
@@ -56,7 +71,7 @@ impl Prompt {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<Template>,
-    end: Option<u32>,
+    ends: Vec<u32>,
 }
 
 fn refused(error: tokenizers::Error) -> Error {
@@ -64,12 +79,28 @@ fn refused(error: tokenizers::Error) -> Error {
 }
 
 impl Tokenizer {
-    /// Reads them from a model folder.
-    pub fn load(folder: &Path) -> Result<Tokenizer> {
-        let inner = files::read_tokenizer(folder)?.ok_or_else(|| files::missing(folder, files::TOKENIZER))?;
-        let settings: Value = files::read_json(&folder.join(files::TOKENIZER_CONFIG))?.unwrap_or_default();
-        let end = template::token_text(&settings["eos_token"]).and_then(|text| inner.token_to_id(text));
-        Ok(Tokenizer { template: Template::load(folder, &settings)?, inner, end })
+    /// Reads them from a model folder or a GGUF file.
+    pub fn load(model: &Path) -> Result<Tokenizer> {
+        Tokenizer::of(&Files::open(model)?)
+    }
+
+    pub(crate) fn of(files: &Files) -> Result<Tokenizer> {
+        match files {
+            Files::Folder(folder) => {
+                let inner = files::read_tokenizer(folder)?.ok_or_else(|| files::missing(folder, files::TOKENIZER))?;
+                let settings: Value = files::read_json(&folder.join(files::TOKENIZER_CONFIG))?.unwrap_or_default();
+                let end = template::token_text(&settings["eos_token"]).and_then(|text| inner.token_to_id(text));
+                Ok(Tokenizer { template: Template::load(folder, &settings)?, inner, ends: Vec::from_iter(end) })
+            }
+            Files::Gguf(file) => {
+                let vocabulary = Vocabulary::read(&file.metadata).map_err(|cause| file.error(cause))?;
+                Ok(Tokenizer {
+                    inner: vocabulary.tokenizer().map_err(|cause| file.error(cause))?,
+                    template: Template::within(file.path.clone(), &vocabulary.settings()),
+                    ends: vocabulary.ends(),
+                })
+            }
+        }
     }
 
     /// Whether the model has a chat template.
@@ -79,21 +110,43 @@ impl Tokenizer {
 
     /// Text to be continued as it is. Special tokens may be spelled out in it.
     pub fn encode(&self, text: &str) -> Result<Prompt> {
-        Ok(Prompt { ids: self.ids(text, true)?, is_continued: true })
+        Ok(Prompt::from_ids(self.ids(text, EncodeOptions::default())?))
+    }
+
+    /// The same, but a special token that is spelled out stays text.
+    pub fn encode_plain(&self, text: &str) -> Result<Prompt> {
+        Ok(Prompt::from_ids(self.ids(text, EncodeOptions::default().with_encode_special_tokens(true))?))
     }
 
     /// A conversation, laid out by the chat template for the model to answer. A special token spelled out in a
     /// message stays text, so a message cannot pose as another turn.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Prompt> {
-        let template = self.template.as_ref().ok_or(Error::Text("the model has no chat template".into()))?;
-        let defused = messages
-            .iter()
-            .map(|message| Ok(Message { content: self.cut_specials(&message.content)?, role: message.role.clone() }));
-        let mut ids = Vec::new();
-        for piece in template.render(&defused.collect::<Result<Vec<_>>>()?)?.split(CUT) {
-            ids.append(&mut self.ids(piece, false)?);
+        self.encode_template(&json!({ "messages": messages }))
+    }
+
+    /// The same for any of the template's variables, as one object: `messages` of any shape, `tools`,
+    /// `add_generation_prompt`, or the model's own, such as `enable_thinking`.
+    pub fn encode_template(&self, variables: &Value) -> Result<Prompt> {
+        let all = variables.to_string();
+        let cut = CUTS.into_iter().find(|&cut| !all.contains(cut));
+        let cut = cut.ok_or(Error::Text("the conversation holds every one of Unicode's noncharacters".into()))?;
+        let text = self.render_template(&self.cut_within(variables, cut)?)?;
+        let (mut pieces, bare) = (text.split(cut), EncodeOptions::no_specials);
+        let mut ids = self.ids(pieces.next().unwrap_or_default(), bare())?;
+        // SentencePiece puts a space before a text, so later pieces follow a newline, whose tokens are then dropped.
+        let lead = self.ids("\n", bare())?;
+        for piece in pieces {
+            match self.ids(&format!("\n{piece}"), bare())?.strip_prefix(&lead[..]) {
+                Some(rest) => ids.extend(rest),
+                None => ids.extend(self.ids(piece, bare())?),
+            }
         }
         Ok(Prompt { ids, is_continued: false })
+    }
+
+    /// The text that the chat template makes of an object of variables.
+    pub fn render_template(&self, variables: &Value) -> Result<String> {
+        self.template.as_ref().ok_or(Error::Text("the model has no chat template".into()))?.render(variables)
     }
 
     /// The text of tokens, without special ones.
@@ -102,25 +155,35 @@ impl Tokenizer {
     }
 
     pub(crate) fn is_end(&self, id: u32) -> bool {
-        self.end == Some(id)
+        self.ends.contains(&id)
     }
 
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let mut options = EncodeOptions::default();
-        (options.add_special_tokens, options.padding, options.truncation) =
-            (add_special_tokens, Override::Off, Override::Off);
-        let encodings = self.inner.encode(text, &options).wait().map_err(refused)?;
+    fn ids(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        let encodings =
+            self.inner.encode(text, &options.without_padding().without_truncation()).wait().map_err(refused)?;
         Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
+    fn cut_within(&self, value: &Value, cut: char) -> Result<Value> {
+        match value {
+            Value::String(text) => self.cut_specials(text, cut).map(Value::from),
+            Value::Array(items) => items.iter().map(|item| self.cut_within(item, cut)).collect(),
+            Value::Object(entries) => entries
+                .iter()
+                .map(|(key, item)| Ok((self.cut_specials(key, cut)?, self.cut_within(item, cut)?)))
+                .collect(),
+            other => Ok(other.clone()),
+        }
+    }
+
     /// The text with a cut after the first character of each special token in it.
-    fn cut_specials(&self, text: &str) -> Result<String> {
+    fn cut_specials(&self, text: &str, cut: char) -> Result<String> {
         let mut text = text.to_owned();
-        for id in BTreeSet::from_iter(self.ids(&text, false)?) {
+        for id in BTreeSet::from_iter(self.ids(&text, EncodeOptions::no_specials())?) {
             let is_special = self.inner.decode_tokens(&[id], &DecodeOptions::default()).is_empty();
             if let Some(spelling) = self.inner.id_to_token(id).filter(|_| is_special) {
                 let (first, rest) = spelling.split_at(spelling.ceil_char_boundary(1));
-                text = text.replace(&spelling, &format!("{first}{CUT}{rest}"));
+                text = text.replace(&spelling, &format!("{first}{cut}{rest}"));
             }
         }
         Ok(text)

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::Message;
+use crate::keys::merged;
 use crate::{Error, Result, files};
 
 /// The most instructions that one rendering may run.
@@ -26,31 +26,50 @@ pub fn token_text(token: &Value) -> Option<&str> {
 }
 
 impl Template {
-    /// The folder's template, from its own file or else from the tokenizer's `settings`.
+    /// A folder's template, from its own file or else from the tokenizer's `settings`.
     pub fn load(folder: &Path, settings: &Value) -> Result<Option<Template>> {
+        let path = folder.join(files::CHAT_TEMPLATE);
+        Ok(match files::read_text(&path)? {
+            Some(source) => Some(Template::new(path, &source, settings)),
+            None => Template::within(folder.join(files::TOKENIZER_CONFIG), settings),
+        })
+    }
+
+    /// The template in the tokenizer's `settings`, which came from that file.
+    pub fn within(path: PathBuf, settings: &Value) -> Option<Template> {
         let named =
             settings["chat_template"].as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
-        let inline = named.map_or(&settings["chat_template"], |named| &named["template"]).as_str();
-        let (name, source) = match (files::read_text(&folder.join(files::CHAT_TEMPLATE))?, inline) {
-            (Some(source), _) => (files::CHAT_TEMPLATE, source),
-            (None, Some(source)) => (files::TOKENIZER_CONFIG, source.to_owned()),
-            (None, None) => return Ok(None),
-        };
+        let source = named.map_or(&settings["chat_template"], |named| &named["template"]).as_str()?;
+        Some(Template::new(path, source, settings))
+    }
+
+    fn new(path: PathBuf, source: &str, settings: &Value) -> Template {
         let tokens = settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
         let variables = tokens.filter_map(|(name, token)| Some((name.clone(), token_text(token)?.into()))).collect();
         // Jinja reads every kind of line ending as a newline.
-        Ok(Some(Template { path: folder.join(name), source: source.replace("\r\n", "\n"), variables }))
+        Template { path, source: without_generation(&source.replace("\r\n", "\n")), variables }
     }
 
-    /// The conversation as text, ending where the assistant speaks.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let mut variables = self.variables.clone();
-        variables.insert("messages".into(), serde_json::json!(messages));
-        variables.insert("add_generation_prompt".into(), true.into());
-        variables.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+    /// The text for these variables. Unless they say otherwise, it ends where the assistant speaks.
+    pub fn render(&self, given: &Value) -> Result<String> {
+        let defaults = json!({ "add_generation_prompt": true, "tools": null, "documents": null });
+        let variables = merged([&self.variables.clone().into(), &defaults, given]);
         let rendered = environment().and_then(|environment| environment.render_str(&self.source, Serde(variables)));
         rendered.map_err(|error| Error::file(&self.path, format!("the chat template failed: {error}")))
     }
+}
+
+/// `{% generation %}` marks the assistant's words for training. It renders as a scope does, so it becomes one.
+fn without_generation(source: &str) -> String {
+    let pieces = source.split_inclusive("{%").enumerate().map(|(index, piece)| {
+        let tag = piece.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        if matches!(tag, Some("generation" | "endgeneration")) {
+            piece.replacen("generation", "with", 1)
+        } else {
+            piece.into()
+        }
+    });
+    pieces.collect()
 }
 
 fn environment() -> Result<Environment<'static>, minijinja::Error> {
@@ -59,6 +78,7 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", super::json::tojson);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))

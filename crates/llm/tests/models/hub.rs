@@ -160,7 +160,7 @@ fn names_that_lead_nowhere_say_why() {
     for (name, want) in [
         ("owner/other", "missing, private or gated"),
         ("../x", "no such file or folder"),
-        ("a/b:Q4_K_M", "only safetensors"),
+        ("a/b:Q4_K_M", "missing, private or gated"),
     ] {
         let message = mock.hub(false).resolve(name).unwrap_err().to_string();
         assert!(message.contains(want), "{message}");

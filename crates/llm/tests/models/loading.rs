@@ -31,10 +31,10 @@ fn missing_and_cut_off_files_are_named() {
 fn what_is_not_supported_is_refused_by_name() {
     let cases: [(&str, Value, &str); 10] = [
         ("model_type", json!("mamba"), "`mamba` is not supported"),
-        ("hidden_act", json!("gelu"), "`gelu` is not supported"),
+        ("hidden_act", json!("relu2"), "`relu2` is not supported"),
         ("quantization_config", json!({ "bits": 4 }), "quantised"),
-        ("use_sliding_window", json!(true), "sliding-window"),
-        ("rope_scaling", json!({ "type": "yarn", "factor": 4.0 }), "`yarn` is not supported"),
+        ("layer_types", json!(["linear_attention"]), "`linear_attention` is not supported"),
+        ("rope_scaling", json!({ "type": "dynamic", "factor": 4.0 }), "`dynamic` is not supported"),
         ("rope_scaling", json!({ "rope_type": "llama3", "factor": 4.0 }), "lacks `original_max_position_embeddings`"),
         ("num_attention_heads", json!(0), "`num_attention_heads` is 0"),
         ("num_hidden_layers", json!(1u64 << 40), "it must be from 1 to 1024"),

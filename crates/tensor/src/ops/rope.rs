@@ -149,6 +149,19 @@ impl Rotation {
     pub fn new(positions: &Tensor, frequencies: &[f32]) -> Rotation {
         Rope::with_frequencies(frequencies, Pairing::HalfSplit).rotation(&positions.reshape([positions.count(), 1]))
     }
+
+    /// The same turns, which also multiply the values that turn, as YaRN does.
+    #[track_caller]
+    pub fn scaled(&self, factor: f32) -> Rotation {
+        Rotation { cos: &self.cos * factor, sin: &self.sin * factor, pairing: self.pairing }
+    }
+
+    /// These turns where the condition holds, and elsewhere the angles of `other`. All three broadcast.
+    #[track_caller]
+    pub fn or(&self, condition: &Tensor, other: &Rotation) -> Rotation {
+        let (cos, sin) = (condition.select(&self.cos, &other.cos), condition.select(&self.sin, &other.sin));
+        Rotation { cos, sin, pairing: self.pairing }
+    }
 }
 
 impl Tensor {
