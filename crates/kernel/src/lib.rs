@@ -25,6 +25,7 @@ mod lang;
 mod passes;
 pub mod ptx;
 mod sim;
+pub mod tile;
 mod verify;
 pub mod wgsl;
 

@@ -17,7 +17,7 @@ const MAX_VARIANTS: usize = 256;
 /// What a compiled function takes or gives: a [`Tensor`], or an array or `Vec` of them.
 pub trait Tensors: sealed::List {}
 
-mod sealed {
+pub(crate) mod sealed {
     use crate::Tensor;
 
     pub trait List: Sized {

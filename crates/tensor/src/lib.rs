@@ -25,6 +25,7 @@ mod print;
 mod program;
 mod tape;
 mod tensor;
+pub mod tile;
 mod trace;
 mod warm;
 

@@ -82,7 +82,7 @@ impl Scalar {
         (lowest..lowest + values).contains(&value)
     }
 
-    fn word(self, dtype: DType) -> Result<u64> {
+    pub(crate) fn word(self, dtype: DType) -> Result<u64> {
         ensure!(self.fits(dtype), "{self} does not fit the type {dtype}");
         Ok(match self {
             Scalar::Integer(value) if dtype.is_integer() && dtype.words() == 2 => value as u64,

@@ -7,6 +7,7 @@ use rustc_hash::FxBuildHasher;
 use tilewright_graph::{Backend, Executable, Fusion, Plan, Result};
 use tilewright_kernel::{Recent, Tally};
 
+use crate::tile::Launch;
 use crate::trace::{Signature, Trace};
 
 /// The most plans that are kept, and the most nodes in their graphs. The latest always stays.
@@ -15,6 +16,8 @@ const MAX_NODES: usize = 1 << 19;
 
 pub(crate) struct Plans {
     entries: Recent<Cached>,
+    /// The plans of users' kernels that are launched on their own, which are found without a graph.
+    pub launches: Recent<Launch>,
     pub hits: Tally,
 }
 
@@ -31,11 +34,21 @@ fn hash(trace: &Trace, fusion: Fusion) -> u64 {
 
 impl Plans {
     pub fn new() -> Plans {
-        Plans { entries: Recent::new(MAX_PLANS, MAX_NODES), hits: Tally::default() }
+        Plans {
+            entries: Recent::new(MAX_PLANS, MAX_NODES),
+            launches: Recent::new(MAX_PLANS, usize::MAX),
+            hits: Tally::default(),
+        }
     }
 
     pub fn len(&self) -> usize {
         self.entries.count()
+    }
+
+    #[inline]
+    pub fn hit(&self) {
+        self.hits.add();
+        tracing::trace!("memory hit for a whole plan");
     }
 
     pub fn find(&self, trace: &Trace, fusion: Fusion) -> Option<Arc<dyn Executable>> {
@@ -47,8 +60,7 @@ impl Plans {
     /// The trace's plan, which is made and loaded if no equal graph has one.
     pub fn get(&self, trace: &Trace, fusion: Fusion, backend: &dyn Backend) -> Result<Arc<dyn Executable>> {
         if let Some(executable) = self.find(trace, fusion) {
-            self.hits.add();
-            tracing::trace!("memory hit for a whole plan");
+            self.hit();
             return Ok(executable);
         }
         let graph = trace.graph()?;

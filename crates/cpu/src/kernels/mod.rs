@@ -17,6 +17,7 @@ mod softmax;
 mod sort;
 mod threshold;
 mod transpose;
+mod user;
 mod words;
 
 use std::ops::Range;
@@ -91,7 +92,7 @@ pub fn choose(plan: &Plan, step: &Step, isa: Isa, threads: usize) -> Result<Box<
         Work::Threshold(work) => Box::new(threshold::ThresholdKernel::new(work, isa, threads)),
         Work::Attention(work) => Box::new(AttentionKernel::new(attention::Dense::new(work, isa), isa, threads)),
         Work::PagedAttention(work) => Box::new(AttentionKernel::new(attention::Paged::new(work, isa), isa, threads)),
-        Work::Custom(_) => return Err(Error::Invalid(format!("the CPU cannot run `{}`", step.work))),
+        Work::Custom(work) => Box::new(user::UserKernel::new(work, isa, threads)?),
         Work::Pick(work) => Box::new(pick::PickKernel::new(work, isa)),
     })
 }

@@ -17,6 +17,7 @@ mod sort;
 mod teams;
 mod threshold;
 mod tiles;
+mod user;
 
 use tilewright_graph::{DType, Expr, Result, Work, ensure};
 
@@ -63,7 +64,7 @@ pub fn build(site: &Site) -> Result<Vec<Recipe>> {
         Work::Threshold(threshold) => threshold::build(&site, threshold),
         Work::Matmul(matmul) => matmul::build(&site, matmul),
         Work::PagedAttention(attention) => attention::paged(&site, attention),
-        Work::Custom(_) => Err(tilewright_graph::Error::Invalid(format!("a GPU cannot run `{}`", site.work))),
+        Work::Custom(step) => user::build(&site, step),
         Work::Pick(pick) => pick::build(&site, pick),
         Work::Attention(attention) => attention::build(&site, attention),
     }

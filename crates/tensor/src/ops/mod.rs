@@ -1,6 +1,6 @@
 //! The operations on tensors.
 
-mod arithmetic;
+pub(crate) mod arithmetic;
 mod attention;
 mod axes;
 mod compare;

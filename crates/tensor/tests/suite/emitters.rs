@@ -10,7 +10,7 @@ use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
     let groups = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS];
-    let groups = [&groups.concat(), crate::images::GROUPS].concat();
+    let groups = [&groups.concat(), crate::images::GROUPS, crate::tiles::GROUPS].concat();
     let cases = groups.into_iter().flat_map(|group| group(&Device::cpu().unwrap()));
     let mut kernels = HashSet::new();
     for case in cases.chain(crate::engines::required().into_iter().map(|(_, case)| case)) {
@@ -19,7 +19,10 @@ fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
             match tilewright_gpu::kernels_of(&plan, capabilities) {
                 Ok(found) => kernels.extend(found),
                 Err(error) => {
-                    assert!(["it offers", "f64"].iter().any(|why| error.to_string().contains(why)), "{error}")
+                    assert!(
+                        ["it offers", "f64", "the GPU has 16384"].iter().any(|why| error.to_string().contains(why)),
+                        "{error}"
+                    )
                 }
             }
         }
@@ -29,7 +32,11 @@ fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
 
 #[test]
 fn the_suite_reaches_every_kernel() {
-    let names: HashSet<_> = kernels(&[Capabilities::cuda(90, 132)]).iter().map(|kernel| kernel.name).collect();
+    let names: HashSet<_> = kernels(&[Capabilities::cuda(90, 132)])
+        .iter()
+        .map(|kernel| kernel.name)
+        .filter(|name| !name.starts_with("tile_"))
+        .collect();
     assert_eq!(names, HashSet::from_iter(tilewright_gpu::kernel_names()));
 }
 

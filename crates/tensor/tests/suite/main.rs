@@ -19,6 +19,7 @@ mod packed;
 mod random_graphs;
 mod random_products;
 mod sampling;
+mod tiles;
 mod torch_images;
 mod variants;
 

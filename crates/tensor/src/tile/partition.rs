@@ -1,0 +1,86 @@
+//! How a caller describes a kernel's outputs.
+
+use smallvec::SmallVec;
+use tilewright_graph::{DType, Result, Type, ensure};
+use tilewright_kernel::tile;
+
+use super::Output;
+use crate::{Tensor, Tensors};
+
+/// An output, cut into tiles that do not overlap. The kernel runs once for each, so no two runs write one element.
+#[derive(Clone, Debug)]
+pub struct Partition {
+    pub(super) dtype: DType,
+    pub(super) shape: SmallVec<[usize; 4]>,
+    pub(super) tile: SmallVec<[usize; 4]>,
+}
+
+impl Partition {
+    /// A tile's sizes are powers of two. They are those of the last axes, and along any others a tile has size 1.
+    pub fn new(dtype: DType, shape: impl AsRef<[usize]>, tile: impl AsRef<[usize]>) -> Partition {
+        Partition { dtype, shape: SmallVec::from_slice(shape.as_ref()), tile: SmallVec::from_slice(tile.as_ref()) }
+    }
+
+    /// An output with a tensor's element type and shape.
+    pub fn like(tensor: &Tensor, tile: impl AsRef<[usize]>) -> Partition {
+        Partition::new(tensor.dtype(), tensor.shape(), tile)
+    }
+
+    /// The same, where each tile holds one whole row, however long.
+    pub fn rows(tensor: &Tensor) -> Partition {
+        Partition::like(tensor, tensor.shape().last().map(|width| width.next_power_of_two()).as_slice())
+    }
+
+    /// The types of the output and of its tiles.
+    pub(super) fn types(&self) -> Result<(Type, Type)> {
+        let whole = Type::new(self.dtype, &self.shape[..])?;
+        Ok((whole, tile_type(self.dtype, &self.tile, &self.shape)?))
+    }
+}
+
+/// A tile with as many axes as an array has.
+pub(super) fn tile_type<T>(dtype: DType, tile: &[usize], array: &[T]) -> Result<Type> {
+    ensure!(tile.len() <= array.len(), "a tile of {tile:?} has more axes than its tensor, which has {}", array.len());
+    let ty = Type::new(dtype, [&vec![1; array.len() - tile.len()], tile].concat())?;
+    tile::check(&ty).map(|()| ty)
+}
+
+/// A kernel's outputs: one [`Partition`], or an array of them with the same number of tiles along each axis.
+pub trait Partitions {
+    /// What the kernel's function takes first.
+    type Outputs;
+    /// What a call gives.
+    type Results: Tensors;
+
+    #[doc(hidden)]
+    fn list(&self) -> &[Partition];
+    #[doc(hidden)]
+    fn outputs(output: impl FnMut(usize) -> Output) -> Self::Outputs;
+}
+
+impl Partitions for Partition {
+    type Outputs = Output;
+    type Results = Tensor;
+
+    fn list(&self) -> &[Partition] {
+        std::slice::from_ref(self)
+    }
+
+    fn outputs(mut output: impl FnMut(usize) -> Output) -> Output {
+        output(0)
+    }
+}
+
+impl<const N: usize> Partitions for [Partition; N] {
+    type Outputs = [Output; N];
+    type Results = [Tensor; N];
+
+    fn list(&self) -> &[Partition] {
+        const { assert!(N > 0, "a kernel has at least one output") };
+        self
+    }
+
+    fn outputs(output: impl FnMut(usize) -> Output) -> [Output; N] {
+        std::array::from_fn(output)
+    }
+}
