@@ -3,10 +3,13 @@
 mod bench;
 mod devices;
 mod generate;
+mod inspect;
 mod language;
 mod lines;
+mod onnx;
 mod options;
 mod perplexity;
+mod run;
 mod sampling;
 
 use std::io::{ErrorKind, Write};
@@ -18,7 +21,7 @@ use self::options::Options;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Runs language models, compiled whole for this machine's CPU or GPU.
+/// Runs language models and ONNX models, compiled whole for this machine's CPU or GPU.
 #[derive(Parser)]
 #[command(name = "tilewright", version)]
 struct Cli {
@@ -38,7 +41,13 @@ enum Command {
     /// Measure how well a model predicts a text
     #[command(after_help = "Example:\n  tilewright perplexity model.gguf --file book.txt")]
     Perplexity(perplexity::Arguments),
-    /// Time a model's prefill and decoding, or single ops
+    /// Run an ONNX model on NumPy arrays
+    #[command(after_help = "Example:\n  tilewright run model.onnx --input images=photo.npy --output result.npz")]
+    Run(run::Arguments),
+    /// List an ONNX model's inputs, outputs and operators, and all that is not supported
+    #[command(after_help = "Example:\n  tilewright inspect Xenova/all-MiniLM-L6-v2 --plan --shape input_ids=1x16")]
+    Inspect(inspect::Arguments),
+    /// Time a language model's prefill and decoding, an ONNX model, or single ops
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
     /// List the devices, their measured rates, and why any cannot be used
@@ -51,6 +60,8 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &options, out),
         Command::Perplexity(arguments) => perplexity::run(&arguments, &options, out),
+        Command::Run(arguments) => run::run(&arguments, &options, out),
+        Command::Inspect(arguments) => inspect::run(&arguments, &options, out),
         Command::Bench(arguments) => bench::run(&arguments, &options, out),
         Command::Devices => devices::run(&options, out),
     };

@@ -22,4 +22,6 @@ mod kernel_cache {}
 
 #[cfg(feature = "llm")]
 pub use tilewright_llm as llm;
+#[cfg(feature = "onnx")]
+pub use tilewright_onnx as onnx;
 pub use tilewright_tensor::*;

@@ -1,6 +1,7 @@
 //! `bench`: times a model, or single ops.
 
 mod model;
+mod onnx;
 mod ops;
 
 use std::io::Write;
@@ -18,6 +19,8 @@ pub struct Arguments {
     target: Option<Target>,
     #[command(flatten)]
     model: model::Arguments,
+    #[command(flatten)]
+    onnx: onnx::Arguments,
 }
 
 #[derive(Subcommand)]
@@ -29,7 +32,13 @@ enum Target {
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     match &arguments.target {
         Some(Target::Ops(arguments)) => ops::run(arguments, options, out),
-        None => model::run(&arguments.model, options, out),
+        None => match &arguments.model {
+            model::Arguments { model: Some(model), iterations, warmup, .. } if arguments.onnx.apply_to(model) => {
+                let repeats = onnx::Repeats { warmup: *warmup, iterations: iterations.map(usize::from) };
+                onnx::run(model, &arguments.onnx, repeats, options, out)
+            }
+            language => model::run(language, options, out),
+        },
     }
 }
 

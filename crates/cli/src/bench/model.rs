@@ -14,9 +14,9 @@ use crate::{Options, Result, write_json};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A GGUF file, a model folder, or a name on the Hugging Face hub
+    /// A GGUF or ONNX file, a model folder, or a name on the Hugging Face hub
     #[arg(required = true)]
-    model: Option<PathBuf>,
+    pub model: Option<PathBuf>,
     /// Make up the weights, so that only config.json is needed
     #[arg(long)]
     random_weights: bool,
@@ -31,12 +31,12 @@ pub struct Arguments {
     /// Sequences decoded together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZeroUsize,
-    /// Timed runs of the prompt and its decoding steps
-    #[arg(long, value_name = "N", default_value = "5")]
-    iterations: NonZeroUsize,
+    /// Timed runs [default: 5, or for an ONNX model a second's worth]
+    #[arg(long, value_name = "N")]
+    pub iterations: Option<NonZeroUsize>,
     /// Runs before those, which compile and are not timed
     #[arg(long, value_name = "N", default_value_t = 1)]
-    warmup: usize,
+    pub warmup: usize,
 }
 
 #[derive(serde::Serialize)]
@@ -62,7 +62,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
     };
 
     let (mut prefill, mut decode) = (Vec::new(), Vec::new());
-    for run in 0..arguments.warmup.saturating_add(arguments.iterations.get()) {
+    for run in 0..arguments.warmup.saturating_add(arguments.iterations.map_or(5, usize::from)) {
         if run == arguments.warmup {
             (prefill, decode) = (Vec::new(), Vec::new());
         }

@@ -107,7 +107,7 @@ fn counted(slide: Slide, size: usize) -> Tensor {
     // The taps that come before an edge.
     let before = |edge: usize| {
         let distance = starts.maximum(edge) - &starts;
-        ((distance + (slide.dilation - 1)) / slide.dilation).minimum(slide.taps)
+        (distance + (slide.dilation - 1)).floor_div(slide.dilation).minimum(slide.taps)
     };
     before(slide.before + size) - before(slide.before)
 }

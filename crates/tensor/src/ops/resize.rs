@@ -88,6 +88,12 @@ struct Axis {
     region: Option<[f64; 2]>,
 }
 
+/// The nearest multiple of a half, if the rounding of an f32 scale explains the distance to it.
+fn snapped(at: f64) -> f64 {
+    let near = (at * 2.0).round() / 2.0;
+    if (at - near).abs() <= (at.abs() + 0.5) * f64::from(f32::EPSILON) / 2.0 { near } else { at }
+}
+
 impl Resize {
     fn position(&self, &Axis { from, to, scale: [over, under], region }: &Axis, output: usize) -> f64 {
         let (i, last, length) = (output as f64, from as f64 - 1.0, from as f64 * over / under);
@@ -98,7 +104,7 @@ impl Resize {
             (Coordinates::HalfPixelSymmetric, _) => from as f64 / 2.0 * (1.0 - to as f64 / length) + centre - 0.5,
             (Coordinates::PytorchHalfPixel | Coordinates::AlignCorners, _) if to == 1 => 0.0,
             (Coordinates::HalfPixelUnshifted, _) => centre,
-            (Coordinates::AlignCorners, _) => i * last / (length - 1.0),
+            (Coordinates::AlignCorners, _) => i * last / (to as f64 - 1.0),
             (Coordinates::Asymmetric, _) => i * under / over,
             _ => centre - 0.5,
         }
@@ -108,6 +114,8 @@ impl Resize {
     fn blend(&self, axis: &Axis, output: usize) -> Vec<(u32, f64)> {
         let (at, last) = (self.position(axis, output), axis.from as f64 - 1.0);
         let inside = |input: f64| input.clamp(0.0, last) as u32;
+        // A scale such as 0.6 is not exact in f32, and must not tip a position that is whole or halfway.
+        let at = if matches!(self.filter, Filter::Nearest(_)) && !self.scales.is_empty() { snapped(at) } else { at };
         let (radius, a) = match self.filter {
             Filter::Nearest(Rounding::HalfDown) => return vec![(inside((at - 0.5).ceil()), 1.0)],
             Filter::Nearest(Rounding::HalfUp) => return vec![(inside((at + 0.5).floor()), 1.0)],

@@ -1,0 +1,91 @@
+//! `inspect`: what an ONNX model holds, and how it would run.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+use tilewright::onnx::{Dim, Port, Summary};
+
+use crate::onnx::{self, Inputs};
+use crate::{Options, Result, write_json};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// An .onnx file, its folder, or its name on the Hugging Face hub
+    model: PathBuf,
+    /// Run it once, and list the fused steps, their devices, and why each plan ends
+    #[arg(long)]
+    plan: bool,
+    #[command(flatten)]
+    inputs: Inputs,
+}
+
+#[derive(serde::Serialize)]
+struct Plan {
+    device: String,
+    steps: Vec<String>,
+    ends_because: String,
+}
+
+pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
+    let path = onnx::locate(&arguments.model, options)?;
+    let (summary, mut plans) = (Summary::read(&path)?, Vec::new());
+    if arguments.plan {
+        let model = onnx::open(&path, &options.open(options.device)?, options, false)?;
+        for planned in model.plans(&arguments.inputs.make(model.inputs())?)? {
+            let steps = planned.plan.steps.iter().map(|step| step.work.to_string()).collect();
+            plans.push(Plan { device: planned.device.name().into(), steps, ends_because: planned.reason });
+        }
+    }
+    let Summary {
+        producer, opsets, inputs, outputs, metadata, operators, rewritten, weight_bytes, unsupported, ..
+    } = &summary;
+    if options.json {
+        let [inputs, outputs] = [inputs, outputs].map(|ports| Vec::from_iter(ports.iter().map(port)));
+        let mut all = json!({
+            "producer": producer, "opsets": opsets, "inputs": inputs, "outputs": outputs, "metadata": metadata,
+            "weight_bytes": weight_bytes, "operators": operators, "rewritten": rewritten, "unsupported": unsupported,
+        });
+        if arguments.plan {
+            all["plans"] = json!(plans);
+        }
+        return write_json(out, &all);
+    }
+    writeln!(out, "producer     {producer}\nopsets       {}", counted(opsets))?;
+    writeln!(out, "weights      {}", indicatif::HumanBytes(*weight_bytes as u64))?;
+    inputs.iter().try_for_each(|port| writeln!(out, "input        {port}"))?;
+    outputs.iter().try_for_each(|port| writeln!(out, "output       {port}"))?;
+    metadata.iter().try_for_each(|(key, value)| writeln!(out, "metadata     {key}: {value:.100}"))?;
+    writeln!(out, "nodes        {}: {}", operators.values().sum::<usize>(), counted(operators))?;
+    if unsupported.is_empty() {
+        writeln!(out, "rewritten    {}: {}", rewritten.values().sum::<usize>(), counted(rewritten))?;
+    }
+    unsupported.iter().try_for_each(|(what, count)| writeln!(out, "unsupported  {what} ({count})"))?;
+    for (number, Plan { device, steps, ends_because }) in (1..).zip(&plans) {
+        writeln!(out, "\nplan {number} on {device}, {} steps, until {ends_because}", steps.len())?;
+        steps.iter().try_for_each(|step| writeln!(out, "  {step}"))?;
+    }
+    Ok(())
+}
+
+/// As in `Conv 53, Relu 49`.
+pub fn counted(counts: &BTreeMap<String, impl std::fmt::Display>) -> String {
+    Vec::from_iter(counts.iter().map(|(name, count)| format!("{name} {count}"))).join(", ")
+}
+
+fn port(port: &Port) -> serde_json::Value {
+    let dim = |dim: &Dim| match dim {
+        Dim::Fixed(size) => json!(size),
+        Dim::Named(name) => json!(name),
+        Dim::Any => json!(null),
+    };
+    json!({
+        "name": port.name,
+        "dtype": port.dtype.map(|dtype| dtype.to_string()),
+        "shape": port.shape.as_ref().map(|dims| Vec::from_iter(dims.iter().map(dim))),
+        "sequence": port.is_sequence,
+        "optional": port.is_optional,
+    })
+}
