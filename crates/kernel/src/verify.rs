@@ -48,7 +48,9 @@ impl Kernel {
                 (to, Operation::Thread | Operation::Block) => to == U32,
                 (to, Operation::Get(variable)) => self.variables.get(*variable) == Some(&to),
                 (to, Operation::Unary(op, a)) => match op {
-                    Unary::Sqrt | Unary::Floor | Unary::Round | Unary::Exp2 => (ty(a), to) == (F32, F32),
+                    Unary::Sqrt | Unary::Floor | Unary::Round | Unary::Exp2 | Unary::Reciprocal => {
+                        (ty(a), to) == (F32, F32)
+                    }
                     Unary::Convert => ty(a) == F32 && to.is_integer() || ty(a).is_integer() && to == F32,
                     Unary::Bitcast => ty(a).size() == 4 && to.size() == 4,
                     Unary::FromHalf => (ty(a), to) == (U32, F32),

@@ -156,6 +156,7 @@ impl Emitter<'_> {
                 Unary::Floor => format!("floor({a})"),
                 Unary::Round => format!("round({a})"),
                 Unary::Exp2 => format!("exp2({a})"),
+                Unary::Reciprocal => format!("1.0 / {a}"),
                 Unary::Convert if dtype == DType::F32 => format!("f32({a})"),
                 Unary::Convert => format!("select({dtype}({a}), {dtype}(0), is_nan({a}))"),
                 Unary::Bitcast => format!("bitcast<{dtype}>({a})"),

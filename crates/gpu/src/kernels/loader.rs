@@ -1,7 +1,9 @@
 //! Evaluates a fused expression inside a kernel: the one way in which any kernel reads its operands.
 
+use std::f32::consts::LOG2_E;
+
 use rustc_hash::FxHashMap;
-use tilewright_graph::{BinaryOp, DType, Expr, ReduceOp, TermId, TermOp, View};
+use tilewright_graph::{BinaryOp, DType, Expr, ReduceOp, TermId, TermOp, UnaryOp, View};
 use tilewright_kernel::Val;
 
 use super::Frame;
@@ -15,6 +17,19 @@ const MAX_UNROLLED: usize = 8;
 pub fn vector_width(expr: &Expr, limit: usize) -> u32 {
     let swaps = expr.terms.iter().any(|term| matches!(term.op, TermOp::RowSwap(2.., _)));
     (1 << (expr.width() >> u32::from(swaps)).trailing_zeros()).min(limit) as u32
+}
+
+/// `[x, y]` if a term is `x / (exp(y) + 1)` for an `x` that f16 holds, rounded to f16, as sigmoid and SiLU are. The
+/// hardware's rough power and reciprocal are a thousand times finer than that rounding, and four times as fast.
+fn logistic(expr: &Expr, id: TermId) -> Option<[TermId; 2]> {
+    let (op, dtype) = (|id: TermId| &expr.terms[id].op, |id: TermId| expr.terms[id].dtype);
+    let (&TermOp::Cast(quotient), DType::F16) = (op(id), dtype(id)) else { return None };
+    let (&TermOp::Binary(BinaryOp::Div, x, sum), DType::F32) = (op(quotient), dtype(quotient)) else { return None };
+    let &TermOp::Binary(BinaryOp::Add, power, one) = op(sum) else { return None };
+    let &TermOp::Unary(UnaryOp::Exp, y) = op(power) else { return None };
+    let is_one = |id| *op(id) == TermOp::Const(DType::F32.word(1.0));
+    let is_small = is_one(x) || matches!(*op(x), TermOp::Cast(from) if dtype(from) == DType::F16);
+    (is_one(one) && is_small).then_some([x, y])
 }
 
 /// Each reduction's term, operation and argument.
@@ -239,6 +254,13 @@ impl<'k> Row<'_, 'k> {
             return values.clone();
         }
         let (term, declared, count) = (&self.loader.expr.terms[id], &self.loader.terms[id], columns.count);
+        if let Some([numerator, exponent]) = logistic(self.loader.expr, id) {
+            let [numerators, exponents] = [numerator, exponent].map(|id| self.term(id, swaps, columns));
+            let quotient = |(x, y): (Number<'k>, Number<'k>)| {
+                Number::Word((x.word() * ((y.word() * LOG2_E).exp2() + 1.0).rough_reciprocal()).cast(DType::F16))
+            };
+            return numerators.into_iter().zip(exponents).map(quotient).collect();
+        }
         let arguments: Vec<_> = match term.op {
             TermOp::RowReduce(..) => vec![],
             // A thread that has several columns has both of each pair.

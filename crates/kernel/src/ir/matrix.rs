@@ -96,6 +96,13 @@ pub enum Matrix {
     Await { signal: Place, parity: Value },
     /// Starts copying a map's lines from these coordinates, with zeros for what is outside its extent.
     Copy { map: usize, coordinates: [Value; 4], to: Place, signal: Place },
+    /// A thread starts copying 16 aligned bytes from a buffer's `index`th element. Only the first `bytes` are read, and
+    /// the rest become zeros. `is_kept` asks L1 to keep them.
+    Fetch { buffer: usize, index: Value, bytes: Value, to: Place, is_kept: bool },
+    /// Closes a batch of a thread's fetches.
+    FetchCommit,
+    /// Waits until at most this many of its batches are unfinished. After a barrier, products can read the others.
+    FetchWait(u32),
     /// Sets the registers of each thread of a warpgroup: down to 64 or fewer, or else up.
     Registers(u32),
 }
@@ -113,6 +120,8 @@ impl Matrix {
             Matrix::InitSignal { signal, .. } | Matrix::Arrive { signal, .. } => vec![signal.index],
             Matrix::Await { signal, parity } => vec![signal.index, *parity],
             Matrix::Copy { coordinates, to, signal, .. } => [&coordinates[..], &[to.index, signal.index]].concat(),
+            Matrix::Fetch { index, bytes, to, .. } => vec![*index, *bytes, to.index],
+            Matrix::FetchCommit | Matrix::FetchWait(_) => vec![],
             Matrix::GroupFence | Matrix::GroupCommit | Matrix::GroupWait(_) | Matrix::Registers(_) => vec![],
         }
     }

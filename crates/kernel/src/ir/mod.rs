@@ -52,6 +52,8 @@ pub enum Unary {
     Round,
     /// Two to the power, to two units in the last place; results that would be denormal may be zero.
     Exp2,
+    /// One over it, to two units in the last place; arguments and results that would be denormal may be zero.
+    Reciprocal,
     /// Between f32 and an integer type, as [`tilewright_graph::cast`] does it.
     Convert,
     /// The same bits.
@@ -227,6 +229,14 @@ impl Kernel {
             offsets.extend([start, start + 4 * words]);
         }
         offsets
+    }
+
+    /// Whether it has instructions that only Hopper has.
+    pub fn needs_hopper(&self) -> bool {
+        fn multiplies(body: &[Statement]) -> bool {
+            body.iter().any(|it| matches!(it, Statement::Matrix(Matrix::GroupCommit)) || multiplies(it.body()))
+        }
+        !self.maps.is_empty() || multiplies(&self.body)
     }
 
     /// The shared memory that a block needs.

@@ -33,6 +33,12 @@ impl<'k> Array<'k> {
         words.map(|id| Val { k: self.k, id })
     }
 
+    /// Starts a copy from this buffer; see [`Matrix::Fetch`].
+    pub fn fetch(self, index: Val<'k>, bytes: Val<'k>, to: Place, is_kept: bool) {
+        let (Memory::Buffer(buffer) | Memory::Shared(buffer)) = self.memory;
+        self.k.matrix(Matrix::Fetch { buffer, index: index.id, bytes: bytes.id, to, is_kept });
+    }
+
     /// Lets the copy engine read this buffer, `lines` lines at a time, and returns the map's number.
     pub fn tile_map(self, lines: u32, extent: Extent) -> usize {
         let (Memory::Buffer(buffer) | Memory::Shared(buffer), state) = (self.memory, &mut *self.k.state.borrow_mut());

@@ -101,6 +101,11 @@ impl<'k> Val<'k> {
             (Add, _, Some(more)) if a_offset > 0 => a_base + a_offset.wrapping_add(more),
             (Add, _, None) if a_offset + b_offset > 0 => (a_base + b_base) + (a_offset + b_offset),
             (Mul, _, Some(factor)) if a_offset > 0 => a_base * factor + a_offset.wrapping_mul(factor),
+            (Or, ..) if self.k.capabilities.matrix >= MatrixUnit::Warp => {
+                let Some(Operation::Binary(Shl, id, by)) = b.origin() else { return None };
+                let high = (Val { id: by, ..b }.as_constant() == Some(16)).then_some(Val { id, ..b })?;
+                a.argument_of(Unary::ToHalf)?.pack(DType::F16, high.argument_of(Unary::ToHalf)?)
+            }
             _ => return None,
         })
     }
@@ -123,7 +128,24 @@ impl<'k> Val<'k> {
     }
 
     pub(super) fn primitive(self, op: Unary, to: DType) -> Val<'k> {
-        self.k.compute(Operation::Unary(op, self.id), to)
+        match (op, self.argument_of(Unary::FromHalf)) {
+            // What has just been rounded needs no second rounding to be stored.
+            (Unary::ToHalf, Some(half)) if half.argument_of(Unary::ToHalf).is_some() => half,
+            _ => self.k.compute(Operation::Unary(op, self.id), to),
+        }
+    }
+
+    /// The value that this is a function of, if it is that function.
+    fn argument_of(self, op: Unary) -> Option<Val<'k>> {
+        match self.origin() {
+            Some(Operation::Unary(known, id)) if known == op => Some(Val { id, ..self }),
+            _ => None,
+        }
+    }
+
+    /// One over it, in one hardware instruction.
+    pub fn rough_reciprocal(self) -> Val<'k> {
+        self.primitive(Unary::Reciprocal, DType::F32)
     }
 
     /// Two to this power, in one hardware instruction.

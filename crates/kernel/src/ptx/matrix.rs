@@ -1,7 +1,7 @@
 use tilewright_graph::DType;
 
 use super::Emitter;
-use crate::ir::{Left, Matrix, Place, Tile, Value};
+use crate::ir::{Left, Matrix, Memory, Place, Tile, Value};
 
 /// The upper word of a tile's descriptor: 1,024 bytes from eight lines to the next, and the 128-byte permutation.
 const DESCRIPTOR: u32 = 1 << 30 | 1024 >> 4;
@@ -86,6 +86,14 @@ impl Emitter<'_> {
                 let instruction = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
                 format!("{instruction} {to}, [%map{map}, {}], {signal}", registers(coordinates))
             }
+            Matrix::Fetch { buffer, index, bytes, to, is_kept } => {
+                let (size, to) = (self.kernel.element_bytes(Memory::Buffer(*buffer)), self.place("%t", *to));
+                self.line(format_args!("mad.wide.u32 %address, %r{}, {size}, %buffer{buffer};", index.0));
+                let cache = if *is_kept { "ca" } else { "cg" };
+                format!("cp.async.{cache}.shared.global {to}, [%address], 16, %r{}", bytes.0)
+            }
+            Matrix::FetchCommit => "cp.async.commit_group".into(),
+            Matrix::FetchWait(batches) => format!("cp.async.wait_group {batches};\nfence.proxy.async.shared::cta"),
             Matrix::Registers(count) => {
                 format!("setmaxnreg.{}.sync.aligned.u32 {count}", if *count <= 64 { "dec" } else { "inc" })
             }

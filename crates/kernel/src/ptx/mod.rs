@@ -11,7 +11,7 @@ use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
 /// PTX for a GPU of compute capability `sm` (75 or more), at the lowest version that has the instructions used.
 pub fn emit(kernel: &Kernel, sm: u32) -> String {
     let (version, target) = match sm {
-        90.. if !kernel.maps.is_empty() => ("8.0", "90a"),
+        90.. if kernel.needs_hopper() => ("8.0", "90a"),
         90.. => ("7.8", "90"),
         80.. => ("7.4", "80"),
         _ => ("7.4", "75"),
@@ -177,6 +177,7 @@ impl Emitter<'_> {
                 Unary::Floor => format!("cvt.rmi.f32.f32 {d}, {}", n(a)),
                 Unary::Round => format!("cvt.rni.f32.f32 {d}, {}", n(a)),
                 Unary::Exp2 => format!("ex2.approx.ftz.f32 {d}, {}", n(a)),
+                Unary::Reciprocal => format!("rcp.approx.ftz.f32 {d}, {}", n(a)),
                 Unary::Convert if dtype == DType::F32 => {
                     format!("cvt.rn.f32.{} {d}, {}", suffix(self.kernel.types[a.0]), n(a))
                 }

@@ -119,6 +119,7 @@ impl<'a> Machine<'a> {
                 Unary::Floor => UnaryOp::Floor.apply(DType::F32, out, words(a)),
                 Unary::Round => UnaryOp::Round.apply(DType::F32, out, words(a)),
                 Unary::Exp2 => each(out, |t| float(a, t).exp2().to_bits()),
+                Unary::Reciprocal => each(out, |t| float(a, t).recip().to_bits()),
                 Unary::Convert => cast(types[a.0], types[value.0], out, words(a)),
                 Unary::Bitcast => out.copy_from_slice(words(a)),
                 Unary::FromHalf => each(out, |t| f16::from_bits(words(a)[t] as u16).to_f32().to_bits()),

@@ -26,6 +26,9 @@ pub(super) struct InFlight {
     signals: FxHashMap<Address, Signal>,
     open: Vec<Product>,
     batches: VecDeque<Vec<Product>>,
+    /// Threads' own copies. All threads close and wait for their batches together.
+    fetching: Vec<(Address, [u8; 16])>,
+    fetches: VecDeque<Vec<(Address, [u8; 16])>>,
 }
 
 #[derive(Default)]
@@ -226,6 +229,24 @@ impl Machine<'_> {
                 signal.copied.push((to, bytes));
                 signal.settle()
             }),
+            &Matrix::Fetch { buffer, index, bytes, to, .. } => threads.try_for_each(|thread| {
+                let [index, bytes] = [index, bytes].map(|value| self.words(value)[thread] as usize);
+                self.fetch(buffer, index, bytes, self.address(to, thread))
+            }),
+            Matrix::FetchCommit | Matrix::FetchWait(_) if active.contains(&false) => {
+                Err(format!("only some threads reach a {instruction:?}"))
+            }
+            Matrix::FetchCommit => {
+                self.in_flight.fetches.push_back(std::mem::take(&mut self.in_flight.fetching));
+                Ok(())
+            }
+            Matrix::FetchWait(unfinished) => {
+                let due = self.in_flight.fetches.len().saturating_sub(*unfinished as usize);
+                for ((array, byte), bytes) in self.in_flight.fetches.drain(..due).flatten() {
+                    self.shared[array].0.memory.lock().write(byte, &bytes);
+                }
+                Ok(())
+            }
             Matrix::GroupFence | Matrix::Registers(_) => teams(active, GROUP).map(drop),
             Matrix::Await { .. } => Ok(()),
         }
@@ -250,6 +271,25 @@ impl Machine<'_> {
                     element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
             }
         }
+        Ok(())
+    }
+
+    fn fetch(&mut self, buffer: usize, index: usize, len: usize, to: Address) -> Outcome {
+        let (from, destination) = (&self.launch.buffers[buffer], &self.shared[to.0].0);
+        let (byte, mut bytes) = (index * self.kernel.buffers[buffer].0 as usize, [0; 16]);
+        let fault = |what| format!("a fetch from buffer{buffer}[{index}] {what}");
+        if len > 16 || !to.1.is_multiple_of(16) || to.1 + 16 > destination.bytes {
+            return Err(fault("does not fit its place"));
+        } else if len > 0 {
+            if !self.waited && self.contested[buffer] || !byte.is_multiple_of(16) || byte + len > from.bytes {
+                return Err(fault("comes before the wait, or is misaligned or out of bounds"));
+            }
+            let cells = from.memory.lock();
+            bytes[..len]
+                .copy_from_slice(cells.read(from.offset + byte, len).ok_or_else(|| fault("reads unwritten memory"))?);
+        }
+        destination.memory.lock().forget(to.1..to.1 + 16);
+        self.in_flight.fetching.push((to, bytes));
         Ok(())
     }
 

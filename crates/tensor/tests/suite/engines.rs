@@ -1,7 +1,7 @@
 //! Each engine of matmul, required by name, in each of its tiles.
 
 use DType::{BF16, F16, F32};
-use Engine::{Fma, Mma, Simd, Streaming, Wgmma};
+use Engine::{Fma, Mma, Pipelined, Simd, Streaming, Wgmma};
 use tilewright_tensor::{DType, Device, Engine, Tensor, Tiling, reference};
 
 use crate::compare::{assert_close, floats, random, tolerance, values};
@@ -60,6 +60,13 @@ pub fn required() -> Vec<(Engine, Tensor)> {
     add(Tiling { engine: Some(Wgmma), tile: Some([64, 256]) }, (F16, F16), [1480, 264, 264]);
     for (dtype, size) in [(F32, [1, 200, 300]), (BF16, [8, 136, 64]), (F16, [3, 33, 1200]), (BF16, [2, 64, 9])] {
         (0..4).for_each(|_| add(on(Streaming), (F32, dtype), size));
+    }
+    // Rows that are copied whole and element by element, with more slabs than stages and with fewer.
+    for (i, columns) in [16, 32, 48, 64, 80, 96, 128, 256].into_iter().enumerate() {
+        let (tiling, k) =
+            (Tiling { engine: Some(Pipelined), tile: Some([64 << (i % 2), columns]) }, [456usize, 75, 24][i % 3]);
+        let weight = random([F16, BF16][i / 4], &[columns + 24, k.next_multiple_of(8)], 2).slice(1, ..k);
+        cases.push((Pipelined, random(weight.dtype(), &[136, k], 1).matmul_with(&weight.transpose(0, 1), tiling)));
     }
     cases
 }

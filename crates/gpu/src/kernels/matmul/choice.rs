@@ -5,7 +5,7 @@
 use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Sliding, Tiling};
 use tilewright_kernel::{Capabilities, MatrixUnit};
 
-use super::{across, fma, mma, streaming, wgmma};
+use super::{across, fma, mma, pipelined, streaming, wgmma};
 use crate::kernels::loader::vector_width;
 use crate::kernels::map::store_width;
 use crate::kernels::tiles::operand::Operand;
@@ -127,6 +127,7 @@ impl<'a> Problem<'a> {
             Engine::Mma if device.matrix >= needed => mma::offers(self, device),
             Engine::Wgmma if self.operands().any(|operand| operand.windows.is_some()) => Vec::new(),
             Engine::Wgmma if device.matrix == MatrixUnit::Warpgroup => wgmma::offers(self, device),
+            Engine::Pipelined if device.matrix == MatrixUnit::Warpgroup => pipelined::offers(self, device),
             _ => Vec::new(),
         }
     }
@@ -150,12 +151,16 @@ impl<'a> Problem<'a> {
 
     pub fn choose(&self, device: Capabilities) -> Result<Choice> {
         let Tiling { engine: required, tile: pinned } = self.matmul.tiling;
-        let engines = [Engine::Streaming, Engine::Wgmma, Engine::Mma, Engine::Fma].into_iter();
+        let engines = [Engine::Streaming, Engine::Wgmma, Engine::Pipelined, Engine::Mma, Engine::Fma].into_iter();
         let offers = engines
             .flat_map(|engine| self.offers(engine, device).into_iter().map(move |(tile, cost)| (engine, tile, cost)));
         let offers: Vec<_> = offers.collect();
+        // That engine's costs were fitted apart from the others', so it is not compared with them.
+        let is_pipelined = pipelined::is_preferred(self) && offers.iter().any(|offer| offer.0 == Engine::Pipelined);
         let allowed = offers.iter().filter(|(engine, tile, _)| {
-            required.is_none_or(|required| required == *engine)
+            let is_left_out = self.matmul.tiling == Tiling::default() && is_pipelined != (*engine == Engine::Pipelined);
+            !is_left_out
+                && required.is_none_or(|required| required == *engine)
                 && pinned.is_none_or(|pinned| pinned == tile.map(|side| side as usize))
         });
         let splits = [1, 2, 3, 4, 6, 8, 12, 16, 32]

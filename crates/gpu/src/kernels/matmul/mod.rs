@@ -8,6 +8,7 @@ mod choice;
 mod fma;
 mod job;
 mod mma;
+mod pipelined;
 mod streaming;
 mod wgmma;
 
@@ -23,6 +24,7 @@ pub const NAMES: &[&str] = &[
     "matmul_fma",
     "matmul_mma",
     "matmul_wgmma",
+    "matmul_pipelined",
     "planes",
     "matmul_repair",
     "matmul_sum",
@@ -43,6 +45,7 @@ pub fn tiled(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
         let launches = match job.choice.engine {
             Engine::Streaming => vec![across::build(&job)?],
             Engine::Mma => vec![mma::build(&job)?],
+            Engine::Pipelined => vec![pipelined::build(&job)?],
             Engine::Wgmma => wgmma::build(&job)?,
             _ => vec![fma::build(&job)?],
         };

@@ -155,6 +155,11 @@ impl<'k> Reader<'k> {
         })
     }
 
+    /// The elements of a line from this one on.
+    pub fn rest(&self, along: Val<'k>) -> Val<'k> {
+        self.sizes[1] - along
+    }
+
     /// An element's index, and whether there is one.
     pub fn locate(&self, line: Val<'k>, along: Val<'k>) -> (Val<'k>, Val<'k>) {
         let exists = line.lt(self.sizes[0]) & along.lt(self.sizes[1]);
