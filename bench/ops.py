@@ -76,11 +76,14 @@ def report(title: str, rows: Sequence[Comparison], is_gpu: bool, worst_first: bo
     if not rows:
         return
 
+    def beside_triton(row: Comparison) -> str:
+        return ", with Triton for PyTorch" if is_gpu and ":kernel=" in row.name else ""
+
     def cells(row: Comparison) -> list[str]:
         times = [row.wall, row.device][: len(clocks)]
         error = f"{row.error:.1e}" + ("" if row.peer_error is None else f" ({row.peer_error:.1e})")
         return [
-            f"`{row.name}`" + "".join(f" {engine}" for engine in row.engines if is_gpu),
+            f"`{row.name}`" + "".join(f" {engine}" for engine in row.engines if is_gpu) + beside_triton(row),
             *(cell for them, us in times for cell in (f"{them:,.1f}", f"{us:,.1f}", f"{them / us:.2f}×")),
             error if row.is_right else f"**wrong** {error}",
         ]

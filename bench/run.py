@@ -146,7 +146,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="turns that each side takes: 5 beside llama.cpp, 1 for ops")
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--ops", choices=["cpu", "cuda", "sim"], help="time single ops on this device")
-    parser.add_argument("--set", action="append", choices=["table", "large"], help="with --ops; may be repeated")
+    parser.add_argument(
+        "--set", action="append", choices=["table", "large", "kernels"], help="with --ops; may be repeated"
+    )
     parser.add_argument("--case", action="append", default=[], metavar="SPEC", help="with --ops; may be repeated")
     parser.add_argument("--sweep", nargs="*", choices=list(sweep.FAMILIES), help="with --ops; all if none is named")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep's shapes")

@@ -233,9 +233,16 @@ def capture_stream() -> Any:
 
 
 def measure(ours: dict[str, Any], device: str, clock: Clock) -> dict[str, Any]:
-    case = build(Spec(ours["name"], device))
-    times = [clock.times(functools.partial(case.op, *case.inputs))]
-    for op, backend in case.rivals:
+    spec = Spec(ours["name"], device)
+    case = build(spec)
+    peer, rivals = case.op, case.rivals
+    if "kernel" in spec.options and device == "cuda":
+        import triton_kernels
+
+        peer, *others = triton_kernels.variants(spec.op, sizes(spec.options["kernel"]))
+        rivals = [(other, None) for other in others]
+    times = [clock.times(functools.partial(peer, *case.inputs))]
+    for op, backend in rivals:
         try:
             with sdpa_kernel(backend) if backend else torch.inference_mode():
                 times.append(clock.times(functools.partial(op, *case.inputs)))
@@ -258,7 +265,7 @@ def measure(ours: dict[str, Any], device: str, clock: Clock) -> dict[str, Any]:
         "median_us": min(wall for wall, _ in times),
         "device_us": min(share for _, share in times),
         "error": error(samples),
-        "own_error": None if case.expected else error(case.op(*case.inputs).flatten()[positions]),
+        "own_error": None if peer is case.op and case.expected else error(peer(*case.inputs).flatten()[positions]),
     }
 
 

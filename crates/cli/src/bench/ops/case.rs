@@ -28,6 +28,7 @@ struct Draft<'a> {
     spec: Spec<'a>,
     values: Values,
     inputs: Vec<Input>,
+    slots: Vec<Slot>,
     flop: Option<f64>,
     sampling: Option<Sampling>,
 }
@@ -55,8 +56,12 @@ impl FromStr for Case {
     fn from_str(name: &str) -> Parsed<Case> {
         let mut spec = Spec::new(name)?;
         let values = if spec.flag("uniform") { Values::Uniform } else { Values::Normal };
-        let mut draft = Draft { spec, values, inputs: Vec::new(), flop: None, sampling: None };
-        let build = draft.build()?;
+        let mut draft = Draft { spec, values, inputs: Vec::new(), slots: Vec::new(), flop: None, sampling: None };
+        let mut build = draft.build()?;
+        if let Some(tile) = draft.spec.shape("kernel")? {
+            let (kernel, operands) = (super::kernels::of(name, &tile)?, std::mem::take(&mut draft.slots));
+            build = single(move |x| kernel(&Vec::from_iter(operands.iter().map(|operand| operand.of(x)))));
+        }
         let Draft { spec, inputs, flop, sampling, .. } = draft;
         spec.finish().map(|()| Case { name: name.into(), inputs, build, flop, sampling })
     }
@@ -84,7 +89,8 @@ impl Draft<'_> {
             std::mem::swap(rows, columns);
         }
         self.inputs.push(Input { dtype, shape, values });
-        Slot { index: self.inputs.len() - 1, is_transposed }
+        self.slots.push(Slot { index: self.slots.len(), is_transposed });
+        self.slots[self.slots.len() - 1]
     }
 
     fn floats(&mut self, shape: &[usize], is_transposed: bool) -> Slot {

@@ -8,6 +8,8 @@ pub enum Set {
     Table,
     /// Matmuls and attention that are large enough to fill a GPU
     Large,
+    /// The kernels of the guide to writing your own
+    Kernels,
 }
 
 impl Set {
@@ -50,6 +52,13 @@ impl Set {
                 "mixed:1x1x512x4096x4096",
                 "mixed:32x8x512x2048x128",
                 "attention:bf16:1x32x32x8192x8192x128:causal",
+            ],
+            Set::Kernels => &[
+                "add:f32:1000000:kernel=4096",
+                "softmax:f32:32x32000:kernel=1",
+                "softmax:f32:4096x1000:kernel=1",
+                "matmul:bf16:nn:4096x4096x4096:kernel=128x256x64",
+                "attention:bf16:1x32x32x8192x8192x128:causal:kernel=128x128",
             ],
         }
     }

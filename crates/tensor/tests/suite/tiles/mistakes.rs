@@ -84,5 +84,5 @@ fn a_gpu_says_what_it_lacks() {
     let double = Kernel::new(examples::add).call(Partition::new(F64, [8, 8], [8]), (&x.cast(F64), &x));
     assert!(device.eval(&[&double]).unwrap_err().to_string().contains("f64"));
     Device::cpu().unwrap().eval(&[&double]).unwrap();
-    assert_eq!(double.to_vec::<f64>().unwrap(), (x.cast(F64) * 2).to_vec::<f64>().unwrap());
+    assert_eq!(double.to_vec::<f64>().unwrap(), Vec::from_iter(x.to_f64().unwrap().iter().map(|x| 2.0 * x)));
 }

@@ -5,7 +5,7 @@ mod random;
 
 use tilewright_tensor::DType::{self, BF16, Bool, F16, F32, I32, I64, U8, U32};
 use tilewright_tensor::tile::{Const, Form, Input, Kernel, Output, Partition, examples, fold, listing, mma};
-use tilewright_tensor::{Attention, Device, Keep, Tensor, compile, plan, reference};
+use tilewright_tensor::{Attention, Device, Error, Keep, Tensor, compile, plan, reference};
 
 use crate::compare::{Group, assert_close, random, tolerance, values};
 
@@ -27,7 +27,17 @@ pub const GROUPS: &[Group] = &[|_| {
 /// A kernel's result, and the same by tensor operations.
 type Pair = (Tensor, Tensor);
 
+/// Simulators without tensor cores have too little shared memory for large products, and say so.
+fn is_too_large(device: &Device, error: &Error) -> bool {
+    device.name() == "sim" && device.description() != "subgroups of 32" && error.to_string().contains("shared memory")
+}
+
 fn check(device: &Device, pairs: Vec<Pair>) {
+    check_to(device, pairs, tolerance);
+}
+
+fn check_to(device: &Device, pairs: Vec<Pair>, tolerance: fn(DType) -> f64) {
+    let (count, mut refused) = (pairs.len(), 0);
     for (index, (got, want)) in pairs.into_iter().enumerate() {
         let (what, tolerance) = (format!("case {index}, {got:?} on {device:?}"), tolerance(want.dtype()));
         assert_eq!((got.dtype(), got.shape()), (want.dtype(), want.shape()), "{what}");
@@ -36,14 +46,14 @@ fn check(device: &Device, pairs: Vec<Pair>) {
             assert_close(&format!("the reference of {what}"), &reference(&[&got]).unwrap()[0], &want, tolerance);
         }
         match device.eval(&[&got]) {
-            // The portable simulators have too little for large tiles, and say so.
-            Err(error) if device.name() == "sim" && error.to_string().contains("the GPU has 16384") => {}
+            Err(error) if is_too_large(device, &error) => refused += 1,
             result => {
                 result.unwrap_or_else(|error| panic!("{what}: {error}"));
                 assert_close(&what, &values(&got), &want, tolerance);
             }
         }
     }
+    assert!(refused <= count * 2 / 3, "{device:?} refused {refused} of {count}");
 }
 
 fn integers(dtype: DType, shape: &[usize], seed: u64) -> Tensor {

@@ -7,7 +7,7 @@ use tilewright_tensor::DType::{self, BF16, F16, F32, I32, I64, U32};
 use tilewright_tensor::tile::{Input, Kernel, Output, Partition, fold, mma};
 use tilewright_tensor::{Device, Keep, Tensor};
 
-use crate::compare::{assert_close, random, values};
+use crate::compare::random;
 
 crate::on_every_device!(random_kernels_agree_with_tensors);
 
@@ -93,12 +93,5 @@ fn case(seed: u8) -> (Tensor, Tensor) {
 }
 
 fn random_kernels_agree_with_tensors(device: &Device) {
-    for seed in 0..40 {
-        let ((got, want), what) = (case(seed), format!("seed {seed} on {device:?}"));
-        match device.eval(&[&got]) {
-            Err(error) if error.to_string().contains("the GPU has 16384") => continue,
-            result => result.unwrap_or_else(|error| panic!("{what}: {error}")),
-        }
-        assert_close(&what, &values(&got), &values(&want), 0.0);
-    }
+    super::check_to(device, (0..60).map(case).collect(), |_| 0.0);
 }
