@@ -39,7 +39,11 @@ enum Precision {
 
 impl Options {
     pub fn open(&self, name: DeviceName) -> Result<Device> {
-        Ok(Device::open(name, self.threads.map(usize::from))?)
+        Ok(Device::open(name, self.threads())?)
+    }
+
+    pub fn threads(&self) -> Option<usize> {
+        self.threads.map(usize::from)
     }
 
     pub fn precision(&self) -> Option<DType> {

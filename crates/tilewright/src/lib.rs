@@ -17,6 +17,10 @@
 pub mod guide {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/kernels.md")]
+mod kernels {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../docs/kernel-cache.md")]
 mod kernel_cache {}
 

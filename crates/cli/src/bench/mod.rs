@@ -1,5 +1,6 @@
 //! `bench`: times a model, or single ops.
 
+mod jit;
 mod model;
 mod onnx;
 mod ops;
@@ -27,10 +28,13 @@ pub struct Arguments {
 enum Target {
     /// Time single tensor ops
     Ops(ops::Arguments),
+    /// Time compiling, finding and launching a user's kernel
+    Jit(jit::Arguments),
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     match &arguments.target {
+        Some(Target::Jit(arguments)) => jit::run(arguments, options, out),
         Some(Target::Ops(arguments)) => ops::run(arguments, options, out),
         None => match &arguments.model {
             model::Arguments { model: Some(model), iterations, warmup, .. } if arguments.onnx.apply_to(model) => {

@@ -23,7 +23,7 @@ impl Tensor {
     #[track_caller]
     pub fn le(&self, other: impl Into<Operand>) -> Tensor {
         let (a, b) = self.comparable(other.into());
-        a.lt(&b) | a.equals(b)
+        if a.dtype().is_float() { a.lt(&b) | a.equals(b) } else { !b.lt(a) }
     }
 
     /// Where it is greater than or equal to `other`.

@@ -208,6 +208,15 @@ fn attention_is_causal(device: &Device) {
 }
 
 #[test]
+fn the_guide_shows_the_kernels_that_are_tested_and_timed() {
+    let (guide, source) =
+        (include_str!("../../../../../docs/kernels.md"), include_str!("../../../src/tile/examples.rs"));
+    let functions: Vec<_> = source.split("\npub ").skip(1).filter_map(|rest| Some(rest.split_once("\n}")?.0)).collect();
+    assert_eq!(functions.len(), 5);
+    functions.iter().for_each(|function| assert!(guide.contains(function), "{function}"));
+}
+
+#[test]
 fn hopper_multiplies_the_guides_tiles_by_warpgroups() {
     let (a, b) = (Tensor::placeholder(BF16, [512, 512]), Tensor::placeholder(BF16, [512, 512]));
     let product = Kernel::new(examples::matmul).call(Partition::like(&a, [128, 256]), (&a, &b, Const(64)));
