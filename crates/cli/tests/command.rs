@@ -143,7 +143,9 @@ const SMALL_CASES: &str = "matmul:f32:tt:3x17x33x65 matmul:bf16:nt:40x24x64 line
     attention:f32:2x4x2x5x19x32:causal softmax:f32:5x301:t logsoftmax:bf16:5x301:axis=0 sum:1000:uniform \
     mean:f16:3x40x50:axis=1:uniform max:30x40 argmax:bf16:30x40:axis=0 cumsum:3x500 sort:3x100 topk:3x400:k=7 \
     rmsnorm:3x100 layernorm:f16:3x100 rope:1x2x9x16 silu:100 gelu:100 exp:100 tanh:100 transpose:30x20 add:30x20:t \
-    mul:bf16:30x20:with=30x1 swiglu:30x20:with=20 embedding:5x100x30 gather:5x100x30 sample:2x999:uniform \
+    mul:bf16:30x20:with=30x1 swiglu:30x20:with=20 add:999:kernel=256 softmax:5x301:kernel=2 \
+    matmul:bf16:nt:40x24x64:kernel=32x16x16 attention:1x2x2x19x19x32:causal:kernel=16x8 embedding:5x100x30 \
+    gather:5x100x30 sample:2x999:uniform \
     sample:2x999:temperature=0.8:top-k=50:top-p=0.9:min-p=0.1";
 
 fn small_cases() -> impl Iterator<Item = String> {
@@ -156,7 +158,7 @@ fn bench_ops_times_any_case_and_goes_on_after_one_that_fails() {
     let mut all = bench_ops(&["--json", "--case=matmul:8x8x8:engine=wgmma"]);
     all.args(small_cases());
     let (code, out, errors) = run(all);
-    assert!(code == 1 && errors.contains("no Wgmma engine") && errors.contains("1 of 30 cases failed"), "{errors}");
+    assert!(code == 1 && errors.contains("no Wgmma engine") && errors.contains("1 of 34 cases failed"), "{errors}");
     let rows: Vec<Value> = serde_json::from_str(&out).unwrap();
     assert!(rows.iter().map(|row| &row["name"]).eq(SMALL_CASES.split(' ')));
     for field in ["min_us", "median_us", "p99_us", "device_us"] {
@@ -169,10 +171,24 @@ fn bench_ops_times_any_case_and_goes_on_after_one_that_fails() {
         ("sum:0x4", "not a list of sizes"),
         ("sum:8:causal", "no option `causal`"),
         ("attention:8x8", "takes the sizes"),
+        ("attention:1x2x2x8x8x8:kernel=8x8", "only causal"),
+        ("sum:8x8:kernel=8", "the kernels are"),
     ] {
         let (code, _, errors) = run(bench_ops(&["--case", case]));
         assert!(code == 2 && errors.contains(want), "{errors}");
     }
+}
+
+#[test]
+fn bench_jit_counts_what_each_row_compiles() {
+    let rows = json(command("bench", Path::new("jit"), &["--device=sim", "--iterations=3", "--json"]));
+    let row = |name: &str| rows.as_array().unwrap().iter().find(|row| row["name"] == name).unwrap().clone();
+    for (name, compiles) in
+        [("cold call", 15), ("warm-up", 15), ("warmed first call", 0), ("new size", 0), ("launch and wait", 0)]
+    {
+        assert!(row(name)["compiles"] == compiles && row(name)["p99_us"].is_f64(), "{name}");
+    }
+    assert!(row("hit, 16 threads")["hits_per_s"].as_f64().unwrap() > 0.0);
 }
 
 #[test]

@@ -291,7 +291,7 @@ fn unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Floor => x.floor(),
         UnaryOp::Round => x.round_ties_even(),
         UnaryOp::Sqrt => x.sqrt(),
-        UnaryOp::Exp => x.exp(),
+        UnaryOp::Exp | UnaryOp::QuickExp => x.exp(),
         UnaryOp::Log => x.ln(),
         UnaryOp::Sin => x.sin(),
         UnaryOp::Cos => x.cos(),

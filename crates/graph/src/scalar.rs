@@ -18,6 +18,8 @@ pub enum UnaryOp {
     Round,
     Sqrt,
     Exp,
+    /// The same, but a GPU may use its own instruction.
+    QuickExp,
     Log,
     Sin,
     Cos,
@@ -108,7 +110,7 @@ impl UnaryOp {
             UnaryOp::Floor => floats!(f32::floor, f64::floor),
             UnaryOp::Round => floats!(f32::round_ties_even, f64::round_ties_even),
             UnaryOp::Sqrt => floats!(f32::sqrt, f64::sqrt),
-            UnaryOp::Exp => floats!(math::exp, libm::exp),
+            UnaryOp::Exp | UnaryOp::QuickExp => floats!(math::exp, libm::exp),
             UnaryOp::Log => floats!(math::log, libm::log),
             UnaryOp::Sin => floats!(math::sin, libm::sin),
             UnaryOp::Cos => floats!(math::cos, libm::cos),

@@ -121,6 +121,7 @@ impl<'k> Val<'k> {
             UnaryOp::Erf => math::erf(self),
             UnaryOp::Sqrt => self.primitive(Unary::Sqrt, DType::F32),
             UnaryOp::Exp => math::exp(self),
+            UnaryOp::QuickExp => (self * std::f32::consts::LOG2_E).exp2(),
             UnaryOp::Log => math::log(self),
             UnaryOp::Sin => math::sin(self),
             UnaryOp::Cos => math::cos(self),

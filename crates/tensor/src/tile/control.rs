@@ -1,6 +1,6 @@
-//! What tiles have beyond tensors: loops of a length that only a launch knows, and products that add to their sums.
+//! What tiles have beyond tensors: loops of a length that only a launch knows, and what hardware does quickly.
 
-use tilewright_graph::{Custom, DType, Op, Result, ensure};
+use tilewright_graph::{Custom, DType, Op, Result, UnaryOp, ensure};
 use tilewright_kernel::tile::Primitive;
 
 use super::handles::single;
@@ -47,4 +47,13 @@ pub fn fold<T: Tensors>(count: impl Into<Operand>, first: T, body: impl FnOnce(T
 #[track_caller]
 pub fn mma(a: &Tensor, b: &Tensor, sums: impl Into<Operand>) -> Tensor {
     a.cast(DType::F32).matmul(&b.cast(DType::F32)) + sums.into().tensor(DType::F32)
+}
+
+/// `x.exp()` in f32, by a GPU's own instruction: a tenth of the work, for weights that will be rounded anyway.
+///
+/// Its relative error is at most `(3 + |x|) * 1e-7`, a result under 1.2e-38 may be zero, and its last bits differ from
+/// one device to another.
+#[track_caller]
+pub fn quick_exp(x: &Tensor) -> Tensor {
+    x.cast(DType::F32).unary(UnaryOp::QuickExp)
 }

@@ -1,6 +1,6 @@
 //! The guide's kernels, to read, run and time.
 
-use super::{Input, Output, fold, mma};
+use super::{Input, Output, fold, mma, quick_exp};
 use crate::DType::F32;
 use crate::{Keep, Tensor};
 
@@ -48,7 +48,7 @@ pub fn attention(out: Output, q: Input, k: Input, v: Input, scale: Tensor, keys:
         let is_seen = (round * keys + Tensor::arange(keys)).le(out.indices(1));
         let scores = is_seen.select(mma(&q, &k.transpose(0, 1), 0) * &scale, f32::NEG_INFINITY);
         let top = scores.max(Keep(1)).maximum(&highest);
-        let (weights, decay) = ((scores - &top).exp(), (highest - &top).exp());
+        let (weights, decay) = (quick_exp(&(scores - &top)), quick_exp(&(highest - &top)));
         [top, total * &decay + weights.sum(Keep(1)), mma(&weights.cast(v.dtype()), &v, sums * decay)]
     });
     out.store(sums * (1.0 / total));

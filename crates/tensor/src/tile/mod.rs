@@ -27,7 +27,7 @@ mod partition;
 mod tune;
 
 pub use self::arguments::{Argument, Arguments, Const, Function};
-pub use self::control::{fold, mma};
+pub use self::control::{fold, mma, quick_exp};
 pub use self::handles::{Index, Input, Output};
 pub use self::kernel::Kernel;
 pub(crate) use self::kernel::Launch;

@@ -54,7 +54,7 @@ fn step(instructions: &[Instruction], at: usize) -> Option<(Op, u32)> {
         (TermOp::Unary(UnaryOp::Abs, _), _) => return Some((Op::And, !0 >> 1)),
         (TermOp::Bitcast(_), _) => return Some((Op::Or, 0)),
         (TermOp::Unary(UnaryOp::Sqrt, _), _) => Op::Sqrt,
-        (TermOp::Unary(UnaryOp::Exp, _), _) => Op::Exp,
+        (TermOp::Unary(UnaryOp::Exp | UnaryOp::QuickExp, _), _) => Op::Exp,
         (TermOp::Unary(UnaryOp::Log, _), _) => Op::Log,
         (TermOp::Cast(_), U32) if *dtype == F32 => Op::ToFloat,
         (TermOp::Cast(_), F32) if *dtype == BF16 => Op::RoundToBf16,

@@ -4,7 +4,7 @@ mod mistakes;
 mod random;
 
 use tilewright_tensor::DType::{self, BF16, Bool, F16, F32, I32, I64, U8, U32};
-use tilewright_tensor::tile::{Const, Form, Input, Kernel, Output, Partition, examples, fold, listing, mma};
+use tilewright_tensor::tile::{Const, Form, Input, Kernel, Output, Partition, examples, fold, listing, mma, quick_exp};
 use tilewright_tensor::{Attention, Device, Error, Keep, Tensor, compile, plan, reference};
 
 use crate::compare::{Group, assert_close, random, tolerance, values};
@@ -14,6 +14,7 @@ crate::on_every_device!(
     rows_are_reduced,
     products_take_any_layout,
     attention_is_causal,
+    the_quick_exponential_keeps_its_bound,
     loads_take_computed_indices,
     a_kernel_is_a_node_of_the_graph,
 );
@@ -205,6 +206,17 @@ fn attention_is_causal(device: &Device) {
         ([1, 140, 128], BF16, [128, 128]),
     ];
     check(device, cases.map(|(shape, dtype, tile)| attention(shape, dtype, tile)).into());
+}
+
+fn the_quick_exponential_keeps_its_bound(device: &Device) {
+    let x = Tensor::concat(&[random(F32, &[2000], 1) * 87.0, Tensor::from([f32::NEG_INFINITY, 100.0, f32::NAN])], 0);
+    let kernel = Kernel::new(|y: Output, x: Input| y.store(quick_exp(&x.load_like(&y))));
+    let x = x.to(device).unwrap();
+    let got = values(&kernel.launch(device, Partition::like(&x, [512]), (&x,)).unwrap());
+    for (x, got) in values(&x).into_iter().zip(&got).take(2000) {
+        assert!((got / x.exp() - 1.0).abs() <= (3.0 + x.abs()) * 1e-7, "{got} for {x} on {device:?}");
+    }
+    assert!(got[2000..2002] == [0.0, f64::INFINITY] && got[2002].is_nan());
 }
 
 #[test]
