@@ -1,6 +1,7 @@
 //! The `tilewright` command.
 
 mod bench;
+mod chat;
 mod devices;
 mod generate;
 mod inspect;
@@ -11,6 +12,7 @@ mod options;
 mod perplexity;
 mod run;
 mod sampling;
+mod tokenize;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -38,6 +40,9 @@ enum Command {
         after_help = "Example:\n  tilewright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Why is the sky blue?\""
     )]
     Generate(generate::Arguments),
+    /// Talk with a model in the terminal
+    #[command(after_help = "Example:\n  tilewright chat HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Chat(chat::Arguments),
     /// Measure how well a model predicts a text
     #[command(after_help = "Example:\n  tilewright perplexity model.gguf --file book.txt")]
     Perplexity(perplexity::Arguments),
@@ -48,6 +53,8 @@ enum Command {
     #[command(after_help = "Example:\n  tilewright inspect Xenova/all-MiniLM-L6-v2 --plan --shape input_ids=1x16")]
     Inspect(inspect::Arguments),
     /// Time a language model's prefill and decoding, an ONNX model, or single ops
+    /// Print the ids of a text's tokens
+    Tokenize(tokenize::Arguments),
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
     /// List the devices, their measured rates, and why any cannot be used
@@ -59,9 +66,11 @@ fn main() -> ExitCode {
     let out = &mut std::io::stdout().lock();
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &options, out),
+        Command::Chat(arguments) => chat::run(&arguments, &options, out),
         Command::Perplexity(arguments) => perplexity::run(&arguments, &options, out),
         Command::Run(arguments) => run::run(&arguments, &options, out),
         Command::Inspect(arguments) => inspect::run(&arguments, &options, out),
+        Command::Tokenize(arguments) => tokenize::run(&arguments, &options, out),
         Command::Bench(arguments) => bench::run(&arguments, &options, out),
         Command::Devices => devices::run(&options, out),
     };

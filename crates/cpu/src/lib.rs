@@ -59,6 +59,16 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    /// What the system can give, swap included, within the limit of a container.
+    fn free_memory(&self) -> Option<usize> {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        // A container's own count of free memory leaves out cached files, which give way.
+        let allowed = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        let free = system.available_memory().min(allowed).saturating_add(system.free_swap());
+        usize::try_from(free).ok().filter(|_| system.total_memory() > 0)
+    }
+
     fn wait(&self) -> Result<()> {
         Ok(())
     }

@@ -109,6 +109,10 @@ impl Driver for Cuda {
         self.submitter.replay(recording)
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        self.pool.free_bytes()
+    }
+
     fn wait(&self) -> Result<()> {
         self.submitter.wait()
     }

@@ -80,11 +80,17 @@ impl Pool {
         Ok(None)
     }
 
-    fn out_of_memory(&self, requested: usize) -> Error {
+    /// What the driver has left, and the idle blocks.
+    pub fn free_bytes(&self) -> Option<usize> {
+        self.context.enter().ok()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the context is current, and the call writes two sizes.
         let known = unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) } == CUresult::CUDA_SUCCESS;
-        Error::OutOfMemory { device: format!("cuda:{}", self.context.index), requested, free: known.then_some(free) }
+        known.then(|| free + self.idle.lock().bytes)
+    }
+
+    fn out_of_memory(&self, requested: usize) -> Error {
+        Error::OutOfMemory { device: format!("cuda:{}", self.context.index), requested, free: self.free_bytes() }
     }
 
     fn trim(&self) {

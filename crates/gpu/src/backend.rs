@@ -98,6 +98,10 @@ impl<D: Driver> Backend for Gpu<D> {
         self.0.driver.read(&binding::<D>(buffer)?.memory, into)
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        self.0.driver.free_memory()
+    }
+
     fn wait(&self) -> Result<()> {
         self.0.driver.wait()
     }

@@ -41,6 +41,8 @@ pub trait Backend: Send + Sync {
     fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()>;
     /// Waits for all work started so far.
     fn wait(&self) -> Result<()>;
+    /// The bytes that can still be allocated, if that is known.
+    fn free_memory(&self) -> Option<usize>;
     /// Prepares a plan, compiling the kernels that it lacks.
     fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>>;
     /// Whether loading the plan would compile nothing.

@@ -164,6 +164,10 @@ pub trait Driver: Sized + Send + Sync + 'static {
         samples.sort();
         Ok(samples[samples.len() / 2])
     }
+    /// The bytes that can still be allocated, if that is known.
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
     /// Waits for everything started so far.
     fn wait(&self) -> Result<()>;
 }

@@ -139,6 +139,12 @@ impl Model {
         Chat::new(self, system, settings)
     }
 
+    /// Compiles the kernels that a [session](Model::session) of this many sequences needs with these settings.
+    pub fn warm_up(&self, sequences: usize, settings: &Settings) -> Result<()> {
+        let context = settings.context.unwrap_or(self.decoder.config().context);
+        Engine::new(&self.decoder, &self.device, sequences, context)?.warm_up(&settings.sampling)
+    }
+
     /// A session for up to `sequences` requests at a time. The context is by default what the model was made for.
     pub fn session(&self, sequences: usize, context: Option<usize>) -> Result<Session> {
         Session::new(self, sequences, context.unwrap_or(self.decoder.config().context))

@@ -142,6 +142,11 @@ impl Device {
         &self.0.description
     }
 
+    /// The bytes of memory that it has left, if it can tell.
+    pub fn free_memory(&self) -> Option<usize> {
+        self.backend().free_memory()
+    }
+
     /// How many kernels it has compiled. Those that came from the disk cache do not count.
     pub fn kernels_compiled(&self) -> usize {
         self.backend().counters().compiles

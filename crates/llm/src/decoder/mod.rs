@@ -89,7 +89,7 @@ impl Decoder {
         let is_placed = self.0.devices.lock().unwrap_or_else(PoisonError::into_inner).contains(device);
         let weights = if is_placed { 0 } else { self.weight_bytes() };
         let cache = tokens.saturating_mul(self.cache_bytes_per_token());
-        match None::<usize>.filter(|&free| weights.saturating_add(cache) > free) {
+        match device.free_memory().filter(|&free| weights.saturating_add(cache) > free) {
             Some(free) => Err(Error::DoesNotFit { device: device.name().into(), weights, cache, free }),
             None => Ok(()),
         }

@@ -14,6 +14,12 @@ pub fn bucket(count: usize) -> usize {
     count.next_multiple_of((1 << count.ilog2() >> 2).max(1))
 }
 
+/// The length of a page table with room for this many pages: 8, 32, 128 and so on. Devices choose how to split a
+/// sequence by it, so it has few values.
+pub fn table_pages(pages: usize) -> usize {
+    2 << (pages.div_ceil(2).max(4).next_power_of_two().ilog2().next_multiple_of(2))
+}
+
 /// The sizes that a program is made for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {

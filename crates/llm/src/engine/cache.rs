@@ -3,13 +3,17 @@
 use tilewright_tensor::{Device, Tensor};
 
 use super::pages::{Allocator, PAGE};
-use crate::{Decoder, Error, Result};
+use crate::{Config, Decoder, Error, Result};
 
 pub struct Cache {
     pub pools: Vec<Tensor>,
     pub allocator: Allocator,
     /// The most pages that there may be.
     pub limit: usize,
+}
+
+pub fn pool_shape(config: &Config, pages: usize) -> [usize; 5] {
+    [pages, 2, config.kv_heads, PAGE, config.head_dim]
 }
 
 impl Cache {
@@ -39,7 +43,7 @@ impl Cache {
             if held.is_some_and(|held| held >= pages) {
                 continue;
             }
-            let pool = device.state(decoder.cache_dtype(), [pages, 2, config.kv_heads, PAGE, config.head_dim])?;
+            let pool = device.state(decoder.cache_dtype(), pool_shape(config, pages))?;
             if let Some(held) = held {
                 device.eval_into(&self.pools[layer].pad(0, [0, pages - held], 0), &pool)?;
                 self.pools[layer] = pool;

@@ -7,6 +7,7 @@ mod batch;
 mod cache;
 mod pages;
 mod run;
+mod warm;
 
 use std::num::NonZeroUsize;
 
@@ -21,7 +22,7 @@ use crate::{Decoder, Error, Result};
 
 /// Programs kept, each with its own working memory.
 const PROGRAMS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
-/// The pages that the cache and each page table start with.
+/// The pages that the cache starts with.
 const FIRST_PAGES: usize = 32;
 /// The distinct tokens that penalties have room for at first. Each doubling of the room takes a new program.
 const PENALISED: usize = 1024;
@@ -49,8 +50,6 @@ pub struct Engine {
     context: usize,
     cache: Cache,
     sequences: Vec<Sequence>,
-    /// The pages in a page table, which doubles with the longest sequence.
-    table_pages: usize,
     /// They are bound to the pools, and go when those grow.
     programs: LruCache<(Shape, Ending), Program>,
     sampler: Sampler,
@@ -78,7 +77,6 @@ impl Engine {
             context,
             cache: Cache::new(sequences * context.div_ceil(PAGE)),
             sequences: (0..sequences).map(|_| Sequence::new()).collect(),
-            table_pages: context.div_ceil(PAGE).min(FIRST_PAGES),
             programs: LruCache::new(PROGRAMS),
             sampler: Sampler::with_capacity(config.vocabulary, PENALISED),
             batch: Batch::default(),
@@ -195,7 +193,7 @@ impl Engine {
 
     /// Checks requests of any length, and readies the cache for them.
     fn prepare(&mut self, requests: &[Request]) -> Result<()> {
-        let (mut pages, mut longest) = (0, 0);
+        let mut pages = 0;
         for (index, &Request { sequence, tokens, sampling, .. }) in requests.iter().enumerate() {
             self.check_sequence(sequence)?;
             let is_new = requests[..index].iter().all(|other| other.sequence != sequence);
@@ -209,9 +207,9 @@ impl Engine {
             } else {
                 held.pages.len()
             };
-            (pages, longest) = (pages + needed - kept, longest.max(needed));
+            pages += needed - kept;
         }
-        self.make_room(pages, longest)?;
+        self.make_room(pages)?;
         for request in requests {
             if self.turns_long(request.sequence, request.tokens) {
                 self.lengthen(request.sequence)?;
@@ -220,16 +218,12 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes this many pages available, and page tables as long as `longest`.
-    fn make_room(&mut self, pages: usize, longest: usize) -> Result<()> {
+    /// Makes this many pages available.
+    fn make_room(&mut self, pages: usize) -> Result<()> {
         if let more @ 1.. = pages.saturating_sub(self.cache.allocator.available()) {
             let size_for = |more| self.cache.size_for(more, &self.decoder, &self.device);
             let first = FIRST_PAGES.min(self.cache.limit).saturating_sub(self.cache.allocator.len());
             self.grow_to(size_for(more.max(first)).or_else(|_| size_for(more))?)?;
-        }
-        if longest > self.table_pages {
-            self.table_pages = longest.next_power_of_two().min(self.context.div_ceil(PAGE));
-            self.programs.clear();
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
-//! One run of one program.
+//! The programs: making them, and one run of one.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_tensor::{DType, Draw, Program, SamplerLayout, SamplerRow, Tensor};
 
-use super::batch::{Shape, bucket, reset};
+use super::batch::{Shape, bucket, reset, table_pages};
 use super::pages::PAGE;
 use super::{Engine, Request};
 use crate::Result;
@@ -29,8 +29,10 @@ impl Engine {
     pub(super) fn run(&mut self, requests: &[Request], goal: Goal) -> Result<()> {
         for request in requests {
             let sequence = &mut self.sequences[request.sequence];
-            sequence.tokens.reserve(self.table_pages * PAGE - sequence.tokens.len());
-            sequence.pages.reserve(self.table_pages - sequence.pages.len());
+            // As much as its page table covers, so that steps of one program allocate nothing.
+            let room = table_pages((sequence.tokens.len() + request.tokens.len()).div_ceil(PAGE));
+            sequence.tokens.reserve(room * PAGE - sequence.tokens.len());
+            sequence.pages.reserve(room - sequence.pages.len());
             sequence.tokens.extend(request.tokens);
             sequence.pages.resize_with(sequence.tokens.len().div_ceil(PAGE), || self.cache.allocator.take());
         }
@@ -52,14 +54,15 @@ impl Engine {
         let count: usize = requests.iter().map(|request| request.tokens.len()).sum();
         let (rows, wants_all) = (bucket(requests.len()), matches!(goal, Goal::Each { .. }));
         let wanted = if wants_all { bucket(count) } else { rows };
-        let shape = Shape { tokens: bucket(count), tables: [rows, self.table_pages], wanted };
+        let longest = requests.iter().map(|request| self.sequences[request.sequence].pages.len()).max().unwrap_or(1);
+        let shape = Shape { tokens: bucket(count), tables: [rows, table_pages(longest)], wanted };
         let ending = match goal {
             Goal::Draws => Ending::Draws(self.set_sampler(requests, rows)?),
             Goal::Each { next, .. } => next.map_or(Ending::Logits, |_| Ending::Scores),
         };
         let key = (shape, ending);
         if !self.programs.contains(&key) {
-            let (inputs, output) = self.graph(shape, &key.1)?;
+            let (inputs, output) = self.graph(shape, &key.1, &self.cache.pools)?;
             let program = Program::new(&self.device, &Vec::from_iter(&inputs), &[&output])?;
             self.decoder.mark_placed(&self.device);
             self.programs.put(key.clone(), program);
@@ -95,8 +98,8 @@ impl Engine {
     }
 
     /// A program's inputs and its output.
-    pub(super) fn graph(&self, shape: Shape, ending: &Ending) -> Result<(Vec<Tensor>, Tensor)> {
-        let (inputs, logits) = shape.graph(&self.decoder, &self.cache.pools)?;
+    pub(super) fn graph(&self, shape: Shape, ending: &Ending, pools: &[Tensor]) -> Result<(Vec<Tensor>, Tensor)> {
+        let (inputs, logits) = shape.graph(&self.decoder, pools)?;
         let last = match ending {
             Ending::Draws(_) => self.sampler.placeholder(),
             _ => Tensor::placeholder(DType::U32, [shape.wanted, 1]),

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use tilewright_llm::{Config, Hub, Settings};
 
 use crate::fixture::{id, scripted, set};
+use crate::gguf::File;
 use crate::text::answer;
 
 const NAME: &str = "owner/model";
@@ -184,4 +185,25 @@ fn an_onnx_file_comes_with_its_external_data_and_nothing_else() {
         let message = mock.hub(true).resolve_onnx(name).unwrap_err().to_string();
         assert!(message.contains(want), "{message}");
     }
+}
+
+#[test]
+fn a_gguf_file_is_picked_by_its_type_and_comes_with_its_parts_alone() {
+    let (mock, file) = (Mock::start(), || File::scripted(&["a", "</s>"].map(id)));
+    std::fs::remove_file(mock.model.path().join("model.safetensors")).unwrap();
+    file().split(mock.model.path(), "m-Q4_K_M");
+    for name in ["m-q4_k.gguf", "m.BF16.gguf", "mmproj-F16.gguf"] {
+        file().save(mock.model.path().join(name));
+    }
+    let resolve =
+        |offline, rest: &str| mock.hub(offline).resolve(format!("{NAME}{rest}")).map_err(|error| error.to_string());
+    let all = "\n  owner/model/m-Q4_K_M-00001-of-00002.gguf\n  owner/model/m-q4_k.gguf\n  owner/model/m.BF16.gguf";
+    for (rest, want) in [("", "several GGUF files"), (":F16", "has no F16 file")] {
+        assert!(resolve(false, rest).is_err_and(|message| message.contains(want) && message.ends_with(all)));
+    }
+    let path = resolve(false, ":q4_k_m").unwrap();
+    assert_works(&path);
+    assert_eq!(std::fs::read_dir(path.parent().unwrap()).unwrap().count(), 2);
+    assert_eq!(resolve(true, ":Q4_K_M").unwrap(), path);
+    assert_eq!(resolve(false, ":Q4_K").unwrap(), resolve(true, "/m-q4_k.gguf").unwrap());
 }

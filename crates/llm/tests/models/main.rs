@@ -3,6 +3,9 @@
 mod engine;
 mod families;
 mod fixture;
+mod gguf;
 mod hub;
 mod loading;
+mod session;
+mod templates;
 mod text;
