@@ -77,7 +77,7 @@ def report(title: str, rows: Sequence[Comparison], is_gpu: bool, worst_first: bo
         return
 
     def beside_triton(row: Comparison) -> str:
-        return ", with Triton for PyTorch" if is_gpu and ":kernel=" in row.name else ""
+        return ", with Triton for PyTorch" if is_gpu and ":kernel" in row.name else ""
 
     def cells(row: Comparison) -> list[str]:
         times = [row.wall, row.device][: len(clocks)]

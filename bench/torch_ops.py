@@ -42,7 +42,7 @@ def normal_pool(device: str) -> Tensor:
 
 
 def sizes(text: str) -> list[int]:
-    return [int(size) for size in text.split("x")]
+    return [int(size) for size in text.split("x") if size]
 
 
 class Spec:

@@ -143,7 +143,7 @@ const SMALL_CASES: &str = "matmul:f32:tt:3x17x33x65 matmul:bf16:nt:40x24x64 line
     attention:f32:2x4x2x5x19x32:causal softmax:f32:5x301:t logsoftmax:bf16:5x301:axis=0 sum:1000:uniform \
     mean:f16:3x40x50:axis=1:uniform max:30x40 argmax:bf16:30x40:axis=0 cumsum:3x500 sort:3x100 topk:3x400:k=7 \
     rmsnorm:3x100 layernorm:f16:3x100 rope:1x2x9x16 silu:100 gelu:100 exp:100 tanh:100 transpose:30x20 add:30x20:t \
-    mul:bf16:30x20:with=30x1 swiglu:30x20:with=20 add:999:kernel=256 softmax:5x301:kernel=2 \
+    mul:bf16:30x20:with=30x1 swiglu:30x20:with=20 add:999:kernel=256 softmax:5x301:kernel \
     matmul:bf16:nt:40x24x64:kernel=32x16x16 attention:1x2x2x19x19x32:causal:kernel=16x8 embedding:5x100x30 \
     gather:5x100x30 sample:2x999:uniform \
     sample:2x999:temperature=0.8:top-k=50:top-p=0.9:min-p=0.1";

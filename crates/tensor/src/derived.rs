@@ -34,8 +34,7 @@ impl Tensor {
             return form.clone();
         }
         // The form is made from a twin: if it held the node that holds it, neither would ever be freed.
-        let (ty, recipe) = (node.ty.clone(), node.recipe.clone());
-        let twin = Node { ty, recipe, source: Mutex::new(source), packed: None, derived: Derived::default() };
+        let twin = Node::new(node.ty.clone(), node.recipe.clone(), source);
         let form = make(&Tensor { node: Ok(Arc::new(twin)), role: Role::Data }).into_weight();
         forms.push((maker, key.to_vec(), form.clone()));
         form

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -25,6 +26,8 @@ pub(crate) struct Node {
     /// What computes it, or did.
     pub recipe: Option<Recipe>,
     pub source: Mutex<Source>,
+    /// Whether the source is pending, for threads that share it to see without its lock.
+    is_pending: AtomicBool,
     pub derived: crate::derived::Derived,
     /// For a quantised weight, what its recipe decodes.
     pub packed: Option<Box<Packed>>,
@@ -62,8 +65,13 @@ impl Source {
 }
 
 impl Node {
+    pub fn new(ty: Type, recipe: Option<Recipe>, source: Source) -> Node {
+        let is_pending = AtomicBool::new(matches!(source, Source::Pending(_)));
+        Node { ty, recipe, source: Mutex::new(source), is_pending, packed: None, derived: Default::default() }
+    }
+
     pub fn is_pending(&self) -> bool {
-        matches!(*self.source.lock(), Source::Pending(_))
+        self.is_pending.load(Ordering::Acquire)
     }
 
     /// The device that last received it.
@@ -74,8 +82,10 @@ impl Node {
 
     /// Gives it its value, and lets go of its operands once it is unlocked.
     pub fn settle(&self, device: &Device, buffer: Buffer) {
-        let operands = std::mem::replace(&mut *self.source.lock(), Source::placed(device, buffer));
-        drop(operands);
+        let mut source = self.source.lock();
+        let operands = std::mem::replace(&mut *source, Source::placed(device, buffer));
+        self.is_pending.store(false, Ordering::Release);
+        drop((source, operands));
     }
 }
 
@@ -146,29 +156,11 @@ impl Tensor {
     }
 
     pub(crate) fn leaf(ty: Type, source: Source) -> Tensor {
-        Tensor {
-            node: Ok(Arc::new(Node {
-                ty,
-                recipe: None,
-                source: Mutex::new(source),
-                packed: None,
-                derived: Default::default(),
-            })),
-            role: Role::Data,
-        }
+        Tensor { node: Ok(Arc::new(Node::new(ty, None, source))), role: Role::Data }
     }
 
     pub(crate) fn computed(ty: Type, recipe: Recipe, source: Source) -> Tensor {
-        Tensor {
-            node: Ok(Arc::new(Node {
-                ty,
-                recipe: Some(recipe),
-                source: Mutex::new(source),
-                packed: None,
-                derived: Default::default(),
-            })),
-            role: Role::Data,
-        }
+        Tensor { node: Ok(Arc::new(Node::new(ty, Some(recipe), source))), role: Role::Data }
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {

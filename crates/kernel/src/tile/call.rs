@@ -1,6 +1,7 @@
 //! A program with the sizes of one launch.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tilewright_graph::{CustomStep, Result, Routine, Strided, Type, View, ensure};
@@ -46,11 +47,17 @@ impl Call {
     }
 
     /// The `tile`th tile's index along an axis.
+    #[inline]
     pub fn position(&self, tile: usize, axis: usize) -> usize {
-        tile / self.grid[axis + 1..].iter().product::<usize>() % self.grid[axis]
+        match (self.grid[axis], self.grid[axis + 1..].iter().product()) {
+            (1, _) => 0,
+            (tiles, 1) if tile < tiles => tile,
+            (tiles, inner) => tile / inner % tiles,
+        }
     }
 
     /// A number's word in the `tile`th tile.
+    #[inline]
     pub fn word(&self, number: Number, tile: usize, inputs: &[Strided]) -> u32 {
         match number {
             Number::Position(axis) => self.position(tile, axis) as u32,
@@ -104,12 +111,12 @@ impl<'a> Window<'a> {
         window
     }
 
-    /// Whether all of the tile is inside.
-    pub fn is_whole(&self) -> bool {
+    fn is_whole(&self) -> bool {
         self.tile.iter().zip(&self.inside).all(|(len, inside)| len == inside)
     }
 
     /// The position of the tile's first element, if the others follow it in order.
+    #[inline]
     pub fn as_run(&self) -> Option<usize> {
         let axes = self.tile.iter().zip(self.strides).rev().filter(|(len, _)| **len > 1);
         let is_dense = axes.into_iter().try_fold(1, |step, (len, &stride)| (stride == step).then_some(step * len));
@@ -117,22 +124,28 @@ impl<'a> Window<'a> {
     }
 
     /// The step between neighbours in a line.
+    #[inline]
     pub fn step(&self) -> usize {
         self.strides.last().copied().unwrap_or(0)
     }
 
-    /// For each line of the tile along its last axis, in order, its position in the array and how much of it is inside.
-    pub fn lines(&self) -> impl Iterator<Item = (usize, usize)> {
-        let outer = self.tile.len().saturating_sub(1);
-        (0..self.tile[..outer].iter().product()).map(move |mut line: usize| {
-            let (mut position, mut len) = (self.start, self.inside[outer]);
+    /// Cuts some of the tile's elements into lines along its last axis. Each comes with its position in the array, and
+    /// with how many of its elements are inside.
+    #[inline]
+    pub fn lines(&self, elements: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize, usize)> {
+        let (outer, width) = (self.tile.len().saturating_sub(1), self.tile.last().copied().unwrap_or(1));
+        (elements.start >> width.ilog2()..(elements.end + width - 1) >> width.ilog2()).map(move |mut line| {
+            let own = elements.start.max(line * width)..elements.end.min((line + 1) * width);
+            let column = own.start - line * width;
+            let (mut position, mut len) =
+                (self.start + column * self.step(), self.inside[outer].saturating_sub(column));
             for axis in (0..outer).rev() {
                 let coordinate = line & (self.tile[axis] - 1);
-                line >>= self.tile[axis].trailing_zeros();
+                line >>= self.tile[axis].ilog2();
                 position += coordinate * self.strides[axis];
                 len *= usize::from(coordinate < self.inside[axis]);
             }
-            (position, len)
+            (own.clone(), position, len.min(own.len()))
         })
     }
 }

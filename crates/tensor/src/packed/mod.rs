@@ -9,7 +9,6 @@ mod panels;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tilewright_graph::packed::{Format, PANEL, Packing};
 use tilewright_graph::{DType, Op, Result, Type, ensure};
 
@@ -93,8 +92,8 @@ impl Packed {
 
     fn into_tensor(self, ty: Type) -> Result<Tensor> {
         let (recipe, source) = (Some(Recipe::Op(Op::Reshape(ty.shape().into()))), Source::pending(&[&self.all()])?);
-        let node =
-            Node { ty, recipe, source: Mutex::new(source), packed: Some(Box::new(self)), derived: Default::default() };
+        let mut node = Node::new(ty, recipe, source);
+        node.packed = Some(Box::new(self));
         Ok(Tensor { node: Ok(Arc::new(node)), role: tilewright_graph::Role::Data })
     }
 }

@@ -23,6 +23,10 @@ pub enum Value<'a> {
 /// Enough that listing a call's arguments never allocates.
 pub type Values<'a> = SmallVec<[Value<'a>; 12]>;
 
+pub fn tensors<'a>(values: &[Value<'a>]) -> impl Iterator<Item = &'a Tensor> + Clone {
+    values.iter().filter_map(|value| if let Value::Tensor(tensor) = value { Some(*tensor) } else { None })
+}
+
 /// One argument of a kernel.
 ///
 /// | passed | the function gets |

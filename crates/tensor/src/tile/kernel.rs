@@ -1,19 +1,19 @@
 //! From a kernel's function and a call's arguments to a node of the graph, or straight to a launch.
 
 use std::any::{TypeId, type_name};
-use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use tilewright_graph::{Custom, Error, Executable, Fusion, Op, Result, Type, ensure};
 use tilewright_kernel::Recent;
 use tilewright_kernel::tile::{Call, Parameters, Program, Window};
 
-use super::arguments::{Value, Values};
+use super::arguments::{Value, Values, tensors};
 use super::handles::Stored;
+use super::key::{Kept, Key};
 use super::{Arguments, Function, Output, Partition, Partitions};
 use crate::compile::sealed::List;
 use crate::tensor::Source;
@@ -24,7 +24,7 @@ use crate::{Device, Tensor};
 const MAX_AXIS: usize = (1 << 32) - (1 << 24);
 
 /// The traces of all kernels, whatever the sizes and the device.
-static PROGRAMS: LazyLock<Recent<(Key, Arc<Program>)>> = LazyLock::new(|| Recent::new(1024, usize::MAX));
+static PROGRAMS: LazyLock<Recent<(Kept, Arc<Program>)>> = LazyLock::new(|| Recent::new(1024, usize::MAX));
 
 /// A function that computes one tile of its outputs.
 ///
@@ -38,22 +38,11 @@ pub struct Kernel<F> {
     serial: u64,
 }
 
-/// A function and what a call says of its arguments.
-#[derive(Clone, PartialEq, Hash)]
-struct Key {
-    function: (TypeId, u64),
-    words: SmallVec<[usize; 64]>,
-}
-
 /// What a device keeps of a call, to launch it again.
 pub(crate) struct Launch {
-    key: Key,
+    key: Kept,
     executable: Arc<dyn Executable>,
     results: Vec<Type>,
-}
-
-fn tensors<'a>(values: &[Value<'a>]) -> impl Iterator<Item = &'a Tensor> + Clone {
-    values.iter().filter_map(|value| if let Value::Tensor(tensor) = value { Some(*tensor) } else { None })
 }
 
 impl<F: 'static> Kernel<F> {
@@ -111,7 +100,7 @@ impl<F: 'static> Kernel<F> {
     /// The hash of a launch's key, which benchmarks time.
     #[doc(hidden)]
     pub fn key_hash(&self, outputs: &impl Partitions, arguments: &impl Arguments) -> Result<u64> {
-        Ok(FxBuildHasher.hash_one(self.key(outputs.list(), &arguments.values(), true)?))
+        self.key(outputs.list(), &arguments.values(), true).hash()
     }
 
     #[track_caller]
@@ -124,9 +113,9 @@ impl<F: 'static> Kernel<F> {
     where
         F: Function<P::Outputs, A>,
     {
-        let key = self.key(outputs.list(), values, true)?;
-        let (hash, plans) = (FxBuildHasher.hash_one(&key), device.plans());
-        if let Some(result) = plans.launches.find(hash, |launch| (launch.key == key).then(|| take(launch))) {
+        let key = self.key(outputs.list(), values, true);
+        let (hash, plans) = (key.hash()?, device.plans());
+        if let Some(result) = plans.launches.find(hash, |launch| key.is(&launch.key).then(|| take(launch))) {
             plans.hit();
             return Ok(result);
         }
@@ -134,45 +123,22 @@ impl<F: 'static> Kernel<F> {
         let (custom, feeds) = (self.custom(outputs, arguments, values), Vec::from_iter(&feeds));
         let results = results(&custom, outputs.list().len(), &feeds);
         let executable = device.executable(&Trace::new(&feeds, &Vec::from_iter(&results))?, Fusion::On)?;
-        let launch = Launch { key, executable, results: custom?.routine().results().into() };
+        let launch = Launch { key: key.keep(), executable, results: custom?.routine().results().into() };
         let result = take(&launch);
         plans.launches.insert(hash, launch, 0);
         Ok(result)
     }
 
-    /// All that a trace depends on, and if `is_sized` all that a plan does.
-    #[inline]
-    fn key(&self, outputs: &[Partition], values: &[Value], is_sized: bool) -> Result<Key> {
-        let mut key = Key { function: (TypeId::of::<F>(), self.serial), words: SmallVec::new() };
-        // The function's type fixes how many outputs and arguments there are, and which are tensors.
-        let mut add = |first: [usize; 2], shape: &[usize]| {
-            key.words.push(first[0] | first[1] << 8 | shape.len() << 16);
-            key.words.extend_from_slice(if is_sized { shape } else { &[] });
-        };
-        for value in values {
-            match *value {
-                Value::Tensor(tensor) => {
-                    add([tensor.node()?.ty.dtype() as usize, tensor.role as usize], tensor.shape())
-                }
-                Value::Scalar(dtype, word) => add([dtype as usize, 0], &[word as usize]),
-                Value::Const(_) => {}
-            }
-        }
-        outputs.iter().for_each(|output| add([output.dtype as usize, 0], &output.shape));
-        for output in outputs {
-            key.words.push(output.tile.len());
-            key.words.extend_from_slice(&output.tile);
-        }
-        key.words
-            .extend(values.iter().filter_map(|value| if let Value::Const(word) = value { Some(*word) } else { None }));
-        Ok(key)
+    fn key<'a>(&self, outputs: &'a [Partition], values: &'a [Value], is_sized: bool) -> Key<'a> {
+        Key { function: (TypeId::of::<F>(), self.serial), outputs, values, is_sized }
     }
 
     fn custom<P: Partitions, A: Arguments>(&self, outputs: &P, arguments: &A, values: &Values) -> Result<Custom>
     where
         F: Function<P::Outputs, A>,
     {
-        let key = self.key(outputs.list(), values, false)?;
+        let key = self.key(outputs.list(), values, false);
+        let hash = key.hash()?;
         let types = outputs.list().iter().map(Partition::types).collect::<Result<Vec<_>>>()?;
         let (wholes, tiles): (Vec<_>, Vec<_>) = types.into_iter().unzip();
         for shape in tensors(values).map(Tensor::shape).chain(wholes.iter().map(Type::shape)) {
@@ -183,8 +149,7 @@ impl<F: 'static> Kernel<F> {
                 Window::MAX_RANK
             );
         }
-        let hash = FxBuildHasher.hash_one(&key);
-        let program = match PROGRAMS.find(hash, |(known, program)| (*known == key).then(|| program.clone())) {
+        let program = match PROGRAMS.find(hash, |(known, program)| key.is(known).then(|| program.clone())) {
             Some(program) => program,
             None => {
                 let stored: Vec<Stored> = tiles.iter().map(|_| Stored::default()).collect();
@@ -193,7 +158,7 @@ impl<F: 'static> Kernel<F> {
                 let mut parameters = Parameters { outputs: tiles, ..Parameters::default() };
                 self.function.trace(handles, arguments, &mut parameters);
                 let program = Arc::new(finish(identifier(type_name::<F>()), parameters, &stored)?);
-                PROGRAMS.insert(hash, (key, program.clone()), 0);
+                PROGRAMS.insert(hash, (key.keep(), program.clone()), 0);
                 program
             }
         };

@@ -22,6 +22,7 @@ mod control;
 pub mod examples;
 mod handles;
 mod kernel;
+mod key;
 mod listing;
 mod partition;
 mod tune;

@@ -26,9 +26,15 @@ impl Partition {
         Partition::new(tensor.dtype(), tensor.shape(), tile)
     }
 
-    /// The same, where each tile holds one whole row, however long.
+    /// The same, where a tile holds whole rows: one long one, or as many short ones as make up to 4,096 elements.
     pub fn rows(tensor: &Tensor) -> Partition {
-        Partition::like(tensor, tensor.shape().last().map(|width| width.next_power_of_two()).as_slice())
+        match *tensor.shape() {
+            [.., rows, width] => {
+                let width = width.next_power_of_two();
+                Partition::like(tensor, [(4096 / width).clamp(1, rows.next_power_of_two()), width])
+            }
+            ref shape => Partition::like(tensor, shape.first().map(|width| width.next_power_of_two()).as_slice()),
+        }
     }
 
     /// The types of the output and of its tiles.

@@ -58,7 +58,7 @@ impl FromStr for Case {
         let values = if spec.flag("uniform") { Values::Uniform } else { Values::Normal };
         let mut draft = Draft { spec, values, inputs: Vec::new(), slots: Vec::new(), flop: None, sampling: None };
         let mut build = draft.build()?;
-        if let Some(tile) = draft.spec.shape("kernel")? {
+        if let Some(tile) = draft.spec.shape("kernel")?.or(draft.spec.flag("kernel").then(Vec::new)) {
             let (kernel, operands) = (super::kernels::of(name, &tile)?, std::mem::take(&mut draft.slots));
             build = single(move |x| kernel(&Vec::from_iter(operands.iter().map(|operand| operand.of(x)))));
         }

@@ -16,15 +16,12 @@ pub fn of(name: &str, tile: &[usize]) -> Parsed<Op> {
             spec.flag("causal") && (heads, queries) == (kv_heads, keys)
         }
         ("matmul", sizes) => sizes.len() == 3,
-        (op, sizes) => spec.text("axis").or(spec.text("with")).is_none() && (op == "add" || sizes.len() > 1),
+        _ => spec.text("axis").or(spec.text("with")).is_none(),
     };
     Ok(match (spec.op, tile) {
         _ if !is_served => return Err("the guide's kernels take no batch of products, no broadcast, only rows, and only causal self-attention".into()),
         ("add", &[len]) => Box::new(move |x| Kernel::new(examples::add).call(Partition::like(&x[0], [len]), (&x[0], &x[1]))),
-        ("softmax", &[rows]) => Box::new(move |x| {
-            let tile = [rows, x[0].shape()[x[0].rank() - 1].next_power_of_two()];
-            Kernel::new(examples::softmax).call(Partition::like(&x[0], tile), (&x[0],))
-        }),
+        ("softmax", []) => Box::new(|x| Kernel::new(examples::softmax).call(Partition::rows(&x[0]), (&x[0],))),
         ("matmul", &[rows, columns, depth]) => Box::new(move |x| {
             let product = Partition::new(x[0].dtype(), [x[0].shape()[0], x[1].shape()[1]], [rows, columns]);
             Kernel::new(examples::matmul).call(product, (&x[0], &x[1], Const(depth)))
@@ -34,6 +31,6 @@ pub fn of(name: &str, tile: &[usize]) -> Parsed<Op> {
             let (out, scale) = (Partition::like(&q, [queries, dim.next_power_of_two()]), (dim as f32).sqrt().recip());
             Kernel::new(examples::attention).call(out, (&q, &k, &v, scale, Const(keys)))
         }),
-        _ => return Err("the kernels are add:kernel=LEN, softmax:kernel=ROWS, matmul:kernel=ROWSxCOLUMNSxDEPTH and attention:kernel=QUERIESxKEYS".into()),
+        _ => return Err("the kernels are add:kernel=LEN, softmax:kernel, matmul:kernel=ROWSxCOLUMNSxDEPTH and attention:kernel=QUERIESxKEYS".into()),
     })
 }

@@ -31,7 +31,7 @@ A case is OP:TYPE:SIZES with options, all joined by colons. TYPE is f32, f16 or 
   embedding  IDSxROWSxWIDTH
   gather     ROWSxCOLUMNSxTAKEN
   sample     ROWSxVOCABULARY  temperature=  top-k=  top-p=  min-p=
-`kernel=TILE` times the guide's own kernel for add (LEN), softmax (ROWS), matmul (ROWSxCOLUMNSxDEPTH) or causal
+`kernel=TILE` times the guide's own kernel for add (LEN), softmax (no TILE), matmul (ROWSxCOLUMNSxDEPTH) or causal
 attention (QUERIESxKEYS).
 `t` stores the first operand transposed. Values are normal, or with `uniform` from 0 to 1.
 

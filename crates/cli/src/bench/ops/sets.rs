@@ -55,8 +55,8 @@ impl Set {
             ],
             Set::Kernels => &[
                 "add:f32:1000000:kernel=4096",
-                "softmax:f32:32x32000:kernel=1",
-                "softmax:f32:4096x1000:kernel=1",
+                "softmax:f32:32x32000:kernel",
+                "softmax:f32:4096x1000:kernel",
                 "matmul:bf16:nn:4096x4096x4096:kernel=128x256x64",
                 "attention:bf16:1x32x32x8192x8192x128:causal:kernel=128x128",
             ],

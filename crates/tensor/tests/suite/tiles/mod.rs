@@ -113,6 +113,9 @@ fn rows() -> Vec<Pair> {
         let [sum, normed] = Kernel::new(examples::add_rms_norm).call(both, (&x, &residual, &weight, 1e-5f32));
         pairs.extend([(sum, &x + &residual), (normed, (&x + &residual).rms_norm(&weight, 1e-5))]);
     }
+    // A CPU's threads share so large a tile.
+    let long = random(F32, &[1, 40_001], 3);
+    pairs.push((Kernel::new(examples::softmax).call(Partition::rows(&long), (&long,)), long.softmax(-1)));
     let x = random(F32, &[37, 20], 4);
     pairs.push((Kernel::new(examples::softmax).call(Partition::like(&x, [16, 32]), (&x,)), x.softmax(-1)));
 
@@ -284,7 +287,7 @@ fn a_kernel_is_a_node_of_the_graph(device: &Device) {
     // Both outputs come from one step, and either can be had without the other.
     let x = random(F32, &[3, 20], 5);
     let [sum, normed] = both(&x, &x);
-    assert_eq!(plan(&[&sum, &normed]).unwrap().to_string(), "tile_add_rms_norm on [3, 1] tiles\n");
+    assert_eq!(plan(&[&sum, &normed]).unwrap().to_string(), "tile_add_rms_norm on [1, 1] tiles\n");
     check(device, vec![(normed, (&x + &x).rms_norm(&weight, 1e-5)), (sum, &x + &x)]);
 
     for y in [x.clone(), random(F32, &[20, 3], 6).transpose(0, 1), random(F32, &[3, 20], 7)] {
