@@ -52,9 +52,9 @@ enum Command {
     /// List an ONNX model's inputs, outputs and operators, and all that is not supported
     #[command(after_help = "Example:\n  tilewright inspect Xenova/all-MiniLM-L6-v2 --plan --shape input_ids=1x16")]
     Inspect(inspect::Arguments),
-    /// Time a language model's prefill and decoding, an ONNX model, or single ops
     /// Print the ids of a text's tokens
     Tokenize(tokenize::Arguments),
+    /// Time a language model's prefill and decoding, an ONNX model, or single ops
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
     /// List the devices, their measured rates, and why any cannot be used
