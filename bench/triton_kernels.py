@@ -15,13 +15,13 @@ Tensor = Any
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def add_tile(z: Any, x: Any, y: Any, count: int, SALT: tl.constexpr, LEN: tl.constexpr) -> None:
+def add_tile(z: tl.tensor, x: tl.tensor, y: tl.tensor, count: tl.tensor, SALT: tl.constexpr, LEN: tl.constexpr) -> None:
     at = tl.program_id(0) * LEN + tl.arange(0, LEN)
     tl.store(z + at, tl.load(x + at, at < count) + tl.load(y + at, at < count) + SALT, at < count)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def softmax_tile(y: Any, x: Any, width: int, LEN: tl.constexpr) -> None:
+def softmax_tile(y: tl.tensor, x: tl.tensor, width: tl.tensor, LEN: tl.constexpr) -> None:
     start, at = tl.program_id(0) * width, tl.arange(0, LEN)
     row = tl.load(x + start + at, at < width, -float("inf")).to(tl.float32)
     weights = tl.exp(row - tl.max(row))
@@ -30,7 +30,14 @@ def softmax_tile(y: Any, x: Any, width: int, LEN: tl.constexpr) -> None:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def matmul_tile(
-    c: Any, a: Any, b: Any, sizes: Any, steps: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+    c: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    sizes: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     m, n, k = sizes
     rows = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -46,7 +53,14 @@ def matmul_tile(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def attention_tile(
-    out: Any, q: Any, k: Any, v: Any, length: int, QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr
+    out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    length: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> None:
     head, first = tl.program_id(1) * length * DIM + tl.arange(0, DIM)[None, :], tl.program_id(0) * QUERIES
     rows = (first + tl.arange(0, QUERIES))[:, None]

@@ -70,6 +70,7 @@ impl Node {
         Node { ty, recipe, source: Mutex::new(source), is_pending, packed: None, derived: Default::default() }
     }
 
+    #[inline]
     pub fn is_pending(&self) -> bool {
         self.is_pending.load(Ordering::Acquire)
     }
@@ -128,11 +129,13 @@ impl Tensor {
     }
 
     /// The size of each axis; none if it holds an error.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.node.as_ref().map_or(&[], |node| node.ty.shape())
     }
 
     /// The element type; f32 if it holds an error.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.node.as_ref().map_or(DType::F32, |node| node.ty.dtype())
     }
@@ -151,6 +154,7 @@ impl Tensor {
         self.node.as_ref().map_err(|error| Error::clone(error))
     }
 
+    #[inline]
     pub(crate) fn is_pending(&self) -> bool {
         self.node.as_ref().is_ok_and(|node| node.is_pending())
     }

@@ -1,6 +1,5 @@
 //! What a caller passes to a kernel, and what its function gets for each.
 
-use smallvec::{SmallVec, smallvec};
 use tilewright_graph::DType;
 use tilewright_kernel::tile::{Number, Parameters};
 
@@ -19,9 +18,6 @@ pub enum Value<'a> {
     Scalar(DType, u32),
     Const(usize),
 }
-
-/// Enough that listing a call's arguments never allocates.
-pub type Values<'a> = SmallVec<[Value<'a>; 12]>;
 
 pub fn tensors<'a>(values: &[Value<'a>]) -> impl Iterator<Item = &'a Tensor> + Clone {
     values.iter().filter_map(|value| if let Value::Tensor(tensor) = value { Some(*tensor) } else { None })
@@ -47,6 +43,7 @@ pub trait Argument {
 impl Argument for &Tensor {
     type Parameter = Input;
 
+    #[inline]
     fn value(&self) -> Value<'_> {
         Value::Tensor(self)
     }
@@ -62,7 +59,8 @@ macro_rules! scalars {
         impl Argument for $rust {
             type Parameter = Tensor;
 
-            fn value(&self) -> Value<'_> {
+            #[inline]
+    fn value(&self) -> Value<'_> {
                 Value::Scalar(Self::DTYPE, bytemuck::cast(*self))
             }
 
@@ -80,7 +78,8 @@ macro_rules! constants {
         impl Argument for Const<$rust> {
             type Parameter = $rust;
 
-            fn value(&self) -> Value<'_> {
+            #[inline]
+    fn value(&self) -> Value<'_> {
                 Value::Const(self.0.into())
             }
 
@@ -95,7 +94,7 @@ constants!(usize, bool);
 /// A tuple of up to twelve [`Argument`]s.
 pub trait Arguments {
     #[doc(hidden)]
-    fn values(&self) -> Values<'_>;
+    fn values(&self) -> impl AsRef<[Value<'_>]>;
 }
 
 /// A function or closure that takes a kernel's outputs `O`, and then a parameter for each of the arguments `A`.
@@ -111,8 +110,9 @@ pub trait Function<O, A>: 'static {
 macro_rules! tuples {
     ([$($name:ident $index:tt)*]) => {
         impl<$($name: Argument),*> Arguments for ($($name,)*) {
-            fn values(&self) -> Values<'_> {
-                smallvec![$(self.$index.value()),*]
+            #[inline]
+            fn values(&self) -> impl AsRef<[Value<'_>]> {
+                [$(self.$index.value()),*]
             }
         }
 

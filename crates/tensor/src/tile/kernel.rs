@@ -11,7 +11,7 @@ use tilewright_graph::{Custom, Error, Executable, Fusion, Op, Result, Type, ensu
 use tilewright_kernel::Recent;
 use tilewright_kernel::tile::{Call, Parameters, Program, Window};
 
-use super::arguments::{Value, Values, tensors};
+use super::arguments::{Value, tensors};
 use super::handles::Stored;
 use super::key::{Kept, Key};
 use super::{Arguments, Function, Output, Partition, Partitions};
@@ -59,9 +59,10 @@ impl<F: 'static> Kernel<F> {
         F: Function<P::Outputs, A>,
     {
         let values = arguments.values();
-        let custom = self.custom(&outputs, &arguments, &values);
+        let values = values.as_ref();
+        let custom = self.custom(&outputs, &arguments, values);
         List::from_list(
-            results(&custom, outputs.list().len(), &SmallVec::<[_; 8]>::from_iter(tensors(&values))).into_iter(),
+            results(&custom, outputs.list().len(), &SmallVec::<[_; 8]>::from_iter(tensors(values))).into_iter(),
         )
     }
 
@@ -73,13 +74,14 @@ impl<F: 'static> Kernel<F> {
     where
         F: Function<P::Outputs, A>,
     {
-        if tensors(&arguments.values()).any(Tensor::is_pending) {
+        if tensors(arguments.values().as_ref()).any(Tensor::is_pending) {
             let results = self.call(outputs, arguments);
             return device.start(&Vec::from_iter(results.list()), Fusion::On).map(|()| results);
         }
         let values = arguments.values();
-        self.with_launch(device, (&outputs, &arguments, &values), |launch| {
-            let nodes = tensors(&values).filter_map(|tensor| Some((tensor.node().ok()?, tensor.role)));
+        let values = values.as_ref();
+        self.with_launch(device, (&outputs, &arguments, values), |launch| {
+            let nodes = tensors(values).filter_map(|tensor| Some((tensor.node().ok()?, tensor.role)));
             let buffers = launch.results.iter().zip(launch.executable.run(&device.buffers(nodes)?, &[])?);
             Ok(List::from_list(buffers.map(|(ty, buffer)| Tensor::leaf(ty.clone(), Source::placed(device, buffer)))))
         })?
@@ -91,23 +93,23 @@ impl<F: 'static> Kernel<F> {
     where
         F: Function<P::Outputs, A>,
     {
-        if tensors(&arguments.values()).any(Tensor::is_pending) {
+        if tensors(arguments.values().as_ref()).any(Tensor::is_pending) {
             return device.warm_up(&Vec::from_iter(self.call(outputs, arguments).list()));
         }
-        self.with_launch(device, (&outputs, &arguments, &arguments.values()), |_| ())
+        self.with_launch(device, (&outputs, &arguments, arguments.values().as_ref()), |_| ())
     }
 
     /// The hash of a launch's key, which benchmarks time.
     #[doc(hidden)]
     pub fn key_hash(&self, outputs: &impl Partitions, arguments: &impl Arguments) -> Result<u64> {
-        self.key(outputs.list(), &arguments.values(), true).hash()
+        self.key(outputs.list(), arguments.values().as_ref(), true).hash()
     }
 
     #[track_caller]
     fn with_launch<P: Partitions, A: Arguments, R>(
         &self,
         device: &Device,
-        (outputs, arguments, values): (&P, &A, &Values),
+        (outputs, arguments, values): (&P, &A, &[Value]),
         mut take: impl FnMut(&Launch) -> R,
     ) -> Result<R>
     where
@@ -133,7 +135,7 @@ impl<F: 'static> Kernel<F> {
         Key { function: (TypeId::of::<F>(), self.serial), outputs, values, is_sized }
     }
 
-    fn custom<P: Partitions, A: Arguments>(&self, outputs: &P, arguments: &A, values: &Values) -> Result<Custom>
+    fn custom<P: Partitions, A: Arguments>(&self, outputs: &P, arguments: &A, values: &[Value]) -> Result<Custom>
     where
         F: Function<P::Outputs, A>,
     {

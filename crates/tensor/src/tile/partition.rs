@@ -15,13 +15,22 @@ pub struct Partition {
     pub(super) tile: SmallVec<[usize; 4]>,
 }
 
+/// Without a call, which would be much of a launch's lookup.
+#[inline]
+fn copied(sizes: &[usize]) -> SmallVec<[usize; 4]> {
+    let first = std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
+    if sizes.len() <= 4 { SmallVec::from_buf_and_len(first, sizes.len()) } else { SmallVec::from_slice(sizes) }
+}
+
 impl Partition {
     /// A tile's sizes are powers of two. They are those of the last axes, and along any others a tile has size 1.
+    #[inline]
     pub fn new(dtype: DType, shape: impl AsRef<[usize]>, tile: impl AsRef<[usize]>) -> Partition {
-        Partition { dtype, shape: SmallVec::from_slice(shape.as_ref()), tile: SmallVec::from_slice(tile.as_ref()) }
+        Partition { dtype, shape: copied(shape.as_ref()), tile: copied(tile.as_ref()) }
     }
 
     /// An output with a tensor's element type and shape.
+    #[inline]
     pub fn like(tensor: &Tensor, tile: impl AsRef<[usize]>) -> Partition {
         Partition::new(tensor.dtype(), tensor.shape(), tile)
     }
@@ -68,6 +77,7 @@ impl Partitions for Partition {
     type Outputs = Output;
     type Results = Tensor;
 
+    #[inline]
     fn list(&self) -> &[Partition] {
         std::slice::from_ref(self)
     }
@@ -81,6 +91,7 @@ impl<const N: usize> Partitions for [Partition; N] {
     type Outputs = [Output; N];
     type Results = [Tensor; N];
 
+    #[inline]
     fn list(&self) -> &[Partition] {
         const { assert!(N > 0, "a kernel has at least one output") };
         self

@@ -1,6 +1,7 @@
 //! A tile that a block's threads copy to shared memory as planes, for warps to load fragments from.
 
 use tilewright_graph::DType;
+use tilewright_kernel::ir::Place;
 use tilewright_kernel::{Array, Builder, Val, Variable};
 
 use super::operand::{Operand, Piece, Reader, pieces};
@@ -11,6 +12,7 @@ use crate::kernels::Frame;
 #[derive(Clone, Copy)]
 pub struct Padded<'k> {
     shared: Array<'k>,
+    start: Val<'k>,
     /// Words from one line to the next, and from one plane to the next.
     pitch: u32,
     plane: u32,
@@ -29,12 +31,31 @@ impl<'k> Padded<'k> {
     /// For a tile of `[rows, depth]`, both multiples of 16.
     pub fn new(k: &'k Builder, tile: [u32; 2], is_transposed: bool, planes: u32) -> Self {
         let (pitch, plane) = layout(tile, is_transposed);
-        Padded { shared: k.shared(DType::U32, plane * planes), pitch, plane, planes, is_transposed }
+        Padded { shared: k.shared(DType::U32, plane * planes), start: k.uint(0), pitch, plane, planes, is_transposed }
+    }
+
+    /// The size of a plane.
+    pub fn plane_bytes(&self) -> u32 {
+        4 * self.plane
+    }
+
+    /// One of its planes, as a tile of its own.
+    pub fn plane(&self, plane: Val<'k>) -> Self {
+        Padded { start: plane * self.plane, planes: 1, ..*self }
+    }
+
+    fn word(&self, [line, along]: [Val<'k>; 2]) -> Val<'k> {
+        self.start + line * self.pitch + along / 2
+    }
+
+    /// Where an even element of a line is.
+    pub fn place(&self, at: [Val<'k>; 2]) -> Place {
+        self.shared.place(self.word(at))
     }
 
     /// Stores pairs of elements, from a place in a line, where `live` holds.
-    pub fn store(&self, plane: u32, [line, along]: [Val<'k>; 2], words: &[Val<'k>], live: Val<'k>) {
-        self.shared.store(line * self.pitch + along / 2 + plane * self.plane, words, Some(live));
+    pub fn store(&self, plane: u32, at: [Val<'k>; 2], words: &[Val<'k>], live: Val<'k>) {
+        self.shared.store(self.word(at) + plane * self.plane, words, Some(live));
     }
 
     /// Each plane's fragment of the 16 rows and depths from these.
@@ -45,7 +66,7 @@ impl<'k> Padded<'k> {
             true => (lane / 16 * 8 + depth, (row + (lane & 8)) / 2),
             false => (row + (lane & 8), lane / 16 * 4 + depth / 2),
         };
-        let start = (line + lane % 8) * self.pitch + along;
+        let start = self.start + (line + lane % 8) * self.pitch + along;
         (0..self.planes)
             .map(|plane| self.shared.load_fragment(start + plane * self.plane, self.is_transposed))
             .collect()

@@ -86,7 +86,7 @@ impl<'k> Array<'k> {
     }
 
     /// The layout's elements as runs, and each run's place.
-    fn runs(&self, tile: &[usize], indices: &[Val<'k>], layout: &Layout) -> (Layout, u32, Vec<(Val<'k>, Val<'k>)>) {
+    pub fn runs(&self, tile: &[usize], indices: &[Val<'k>], layout: &Layout) -> (Layout, u32, Vec<(Val<'k>, Val<'k>)>) {
         let ([unit, _, most], k) = (self.class.runs(tile), self.offset.builder());
         let (ordered, run) = layout.as_runs(unit, most);
         let axes = self.origin(tile, indices).into_iter().enumerate().map(|(axis, origin)| {

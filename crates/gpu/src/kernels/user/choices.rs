@@ -18,11 +18,12 @@ pub enum Reason {
     Fragments,
 }
 
-/// A product's operand that the copy engine can bring.
+/// A product's operand that is a tile of an input, as it lies there.
 #[derive(Clone)]
-pub struct Mapped {
+pub struct Plain {
     pub read: Id,
     pub input: usize,
+    pub rows: u32,
     /// The input's axes: along lines, across them, and the others.
     pub order: Vec<usize>,
     pub is_transposed: bool,
@@ -31,24 +32,23 @@ pub struct Mapped {
 pub struct Choices<'a> {
     flat: &'a Flat,
     classes: &'a [Class],
-    has_groups: bool,
+    matrix: MatrixUnit,
     pub block: u32,
     layouts: Vec<Option<(Reason, Layout)>>,
 }
 
 impl<'a> Choices<'a> {
     pub fn new(site: &Site, flat: &'a Flat, classes: &'a [Class]) -> Self {
-        let live = || flat.tiles.iter().filter(|tile| tile.is_live);
-        let products = || live().filter_map(|tile| if let Kind::Product(it) = tile.kind { Some(it) } else { None });
-        let largest = live().map(|tile| tile.count).max().unwrap_or(1);
+        let products = || flat.products().map(|(_, it)| it);
+        let largest = flat.tiles.iter().filter(|tile| tile.is_live).map(|tile| tile.count).max().unwrap_or(1);
         let wanted = match products().map(|it| it.batch * it.m * it.n).max() {
             Some(sums) if products().all(|it| it.narrow.is_none()) => (sums / 16).clamp(sums.min(GROUP), 2 * GROUP),
             Some(sums) if sums >= 128 * 128 && products().all(|it| it.m >= 128) => 2 * GROUP,
             Some(_) => GROUP,
             None => (largest / 16).max(largest.min(GROUP)),
         };
-        let (block, has_groups) = (site.block_of(wanted as usize), site.capabilities.matrix == MatrixUnit::Warpgroup);
-        let mut choices = Choices { flat, classes, has_groups, block, layouts: vec![None; flat.tiles.len()] };
+        let (block, matrix) = (site.block_of(wanted as usize), site.capabilities.matrix);
+        let mut choices = Choices { flat, classes, matrix, block, layouts: vec![None; flat.tiles.len()] };
         // A carried tile takes the layout that its next value has without it.
         choices.propagate();
         for tile in Flat::loops(&flat.body).into_iter().flat_map(|it| &it.carried) {
@@ -124,8 +124,7 @@ impl<'a> Choices<'a> {
 
     /// The warps down a product's rows and across its columns. Any others repeat their work.
     pub fn warps(&self, id: Id, Product { m, n, .. }: &Product) -> [u32; 2] {
-        let products = self.flat.tiles.iter().filter(|tile| tile.is_live && matches!(tile.kind, Kind::Product(_)));
-        let (warps, keeps_rows) = (self.block / 32, products.count() > 1 || self.mapped(id)[1].is_some());
+        let (warps, keeps_rows) = (self.block / 32, self.flat.products().count() > 1 || self.mapped(id)[1].is_some());
         // Whole rows suit what reduces them or multiplies them again. Alone, square shares load fewest fragments.
         let square = 1 << (warps * m / n).max(1).ilog2().div_ceil(2);
         let down = if keeps_rows { warps } else { square }.min(warps).min(m / 16);
@@ -140,15 +139,36 @@ impl<'a> Choices<'a> {
     }
 
     /// The operands of a product that the copy engine brings. With the second, warpgroups multiply.
-    pub fn mapped(&self, id: Id) -> [Option<Mapped>; 2] {
+    pub fn mapped(&self, id: Id) -> [Option<Plain>; 2] {
         let tile = &self.flat.tiles[id];
         let Kind::Product(it @ Product { narrow: Some(_), .. }) = tile.kind else { return [None, None] };
-        let fits = self.has_groups && self.block >= GROUP && it.m >= self.block / 2 && it.n <= 256;
-        let b = self.operand(tile.operands[1], it.n, &it).filter(|_| fits);
-        [self.operand(tile.operands[0], it.m, &it).filter(|_| b.is_some()), b]
+        let fits = self.matrix == MatrixUnit::Warpgroup && self.block >= GROUP && it.m >= self.block / 2 && it.n <= 256;
+        let is_mapped = |plain: &Plain| {
+            let [len, lines] = if plain.is_transposed { [plain.rows, it.k] } else { [it.k, plain.rows] };
+            self.classes[plain.input].is_mapped && len >= TileMap::LINE && lines <= 256
+        };
+        let [a, b] = self.plain_operands(id).map(|plain| plain.filter(|plain| fits && is_mapped(plain)));
+        [a.filter(|_| b.is_some()), b]
     }
 
-    fn operand(&self, mut id: Id, rows: u32, product: &Product) -> Option<Mapped> {
+    /// The operands of any other product that threads can copy in earlier rounds of its loop.
+    pub fn fetched(&self, id: Id) -> [Option<Plain>; 2] {
+        let (depth, serves) =
+            (self.flat.tiles[id].depth, self.matrix >= MatrixUnit::Warp && self.mapped(id)[1].is_none());
+        let is_fetched = |plain: &Plain| {
+            let read = &self.flat.tiles[plain.read];
+            serves && depth > 0 && read.depth == depth && read.is_foreseen && self.classes[plain.input].run == 8
+        };
+        self.plain_operands(id).map(|plain| plain.filter(is_fetched))
+    }
+
+    fn plain_operands(&self, id: Id) -> [Option<Plain>; 2] {
+        let tile = &self.flat.tiles[id];
+        let Kind::Product(it) = &tile.kind else { return [None, None] };
+        [self.operand(tile.operands[0], it.m, it), self.operand(tile.operands[1], it.n, it)]
+    }
+
+    fn operand(&self, mut id: Id, rows: u32, product: &Product) -> Option<Plain> {
         let (whole, depth) = (Layout::new(rows * product.k, 1, []), product.k as usize);
         let mut layout = whole.clone();
         while let Kind::View(Space { dims, view }) = &self.flat.tiles[id].kind {
@@ -163,18 +183,11 @@ impl<'a> Choices<'a> {
             [first, second] if layout == swapped => [second, first],
             _ => return None,
         };
-        let Class { contiguous, is_mapped, .. } = self.classes[read.input];
+        let contiguous = self.classes[read.input].contiguous;
         let is_transposed = contiguous == Some(row_axis);
         order.splice(..0, if is_transposed { [row_axis, depth_axis] } else { [depth_axis, row_axis] });
         let is_plain = !read.is_indexed && read.fill == 0 && Some(self.flat.tiles[id].dtype) == product.narrow;
-        let is_shaped = [shape[row_axis], shape[depth_axis]] == [rows as usize, depth]
-            && shape[order[0]] >= TileMap::LINE as usize
-            && shape[order[1]] <= 256;
-        (is_mapped && is_plain && is_shaped && contiguous == Some(order[0])).then_some(Mapped {
-            read: id,
-            input: read.input,
-            order,
-            is_transposed,
-        })
+        let is_shaped = [shape[row_axis], shape[depth_axis]] == [rows as usize, depth] && contiguous == Some(order[0]);
+        (is_plain && is_shaped).then_some(Plain { read: id, input: read.input, rows, order, is_transposed })
     }
 }

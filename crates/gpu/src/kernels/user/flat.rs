@@ -84,6 +84,13 @@ pub enum Item {
     Loop(Loop),
 }
 
+impl Item {
+    /// Whether a tile is one of a body's own items.
+    pub fn has(body: &[Item], tile: Id) -> bool {
+        body.iter().any(|item| matches!(item, Item::Tile(id) if *id == tile))
+    }
+}
+
 pub struct Loop {
     pub count: Id,
     pub counter: Id,
@@ -123,6 +130,12 @@ impl Flat {
         let mut flat = Flat { tiles: flattener.tiles, body: flattener.bodies.remove(0), stored };
         flat.find_live();
         Ok(flat)
+    }
+
+    /// The products that an output depends on.
+    pub fn products(&self) -> impl Iterator<Item = (Id, Product)> {
+        let live = self.tiles.iter().enumerate().filter(|(_, tile)| tile.is_live);
+        live.filter_map(|(id, tile)| if let Kind::Product(it) = tile.kind { Some((id, it)) } else { None })
     }
 
     /// Every loop, outer ones first.

@@ -29,7 +29,12 @@ impl Layout {
 
     /// Each thread has runs of up to `run` elements that are `unit` apart, in lines of `len`, and its neighbour the next.
     pub fn in_runs(count: u32, block: u32, [unit, len, run]: [u32; 3]) -> Layout {
-        let (line, run) = (unit..unit * len, run.min(len).min(count / block).max(1));
+        Layout::in_whole_runs(count, block, [unit, len, run.min(len).min(count / block).max(1)])
+    }
+
+    /// The same with runs of just that length, even if that leaves some threads without their own.
+    pub fn in_whole_runs(count: u32, block: u32, [unit, len, run]: [u32; 3]) -> Layout {
+        let line = unit..unit * len;
         let others = steps(1, count).filter(|step| !line.contains(step));
         Layout::new(count, block, steps(unit * run, line.end).chain(others))
     }

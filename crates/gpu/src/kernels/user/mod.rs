@@ -6,6 +6,7 @@
 mod arrays;
 mod choices;
 mod collective;
+mod fetches;
 mod flat;
 mod layout;
 mod product;
@@ -21,8 +22,9 @@ use tilewright_kernel::tile::{Call, Program};
 use tilewright_kernel::{Capabilities, Recent, Val};
 
 use self::arrays::{Array, Class};
-use self::choices::{Choices, Mapped};
+use self::choices::{Choices, Plain};
 use self::collective::Shared;
+use self::fetches::Fetch;
 use self::flat::{Flat, Id, Item, Kind, Loop};
 use self::layout::Layout;
 use self::product::Prepared;
@@ -31,7 +33,7 @@ use self::values::Known;
 use super::number::{Accumulator, Elements, Number, declared};
 use super::{Frame, Input, Recipe, Site, Sizes};
 
-/// The most stages in a ring.
+/// The most rounds whose operands are in shared memory at once.
 const MAX_STAGES: u32 = 4;
 
 /// All that decides a kernel.
@@ -48,7 +50,7 @@ struct Key {
 /// A kernel, with what its last arguments describe to the copy engine.
 struct Lowered {
     recipe: Recipe,
-    maps: Vec<Mapped>,
+    maps: Vec<Plain>,
 }
 
 /// The latest used. Making a large kernel's IR takes far longer than the rest of a new plan.
@@ -97,9 +99,12 @@ fn lower(site: &Site, call: &Call, [inputs, outputs]: [&[Strided]; 2], classes: 
         let (mut maps, mut stage_bytes) = (Vec::new(), 0);
         let recipe = site.kernel(call.program.name, choices.block, Sizes::Variable, |f| {
             let mut lowering = Lowering::new(f, call, (&flat, &choices), [inputs, outputs]);
-            lowering.open_streams(inputs, stages);
-            maps.extend(lowering.streams.iter().map(|stream| stream.mapped.clone()));
-            stage_bytes = lowering.streams.iter().map(Stream::stage_bytes).sum();
+            lowering.stages = stages;
+            lowering.open_streams(inputs);
+            lowering.open_fetches();
+            maps.extend(lowering.streams.iter().map(|stream| stream.plain.clone()));
+            let fetched = lowering.fetches.iter().map(|fetch| fetch.padded.plane_bytes());
+            stage_bytes = lowering.streams.iter().map(Stream::stage_bytes).chain(fetched).sum();
             f.k.wait();
             lowering.body(&flat.body);
             (0..outputs.len())
@@ -132,7 +137,10 @@ struct Lowering<'a, 'k> {
     known: Vec<Known<'k>>,
     /// The shared memory through which tiles change their layout.
     exchange: Option<tilewright_kernel::Array<'k>>,
+    /// The rounds whose operands shared memory holds at once, and the operands that are brought ahead of time.
+    stages: u32,
     streams: Vec<Stream<'a, 'k>>,
+    fetches: Vec<Fetch<'k>>,
     prepared: FxHashMap<(Id, usize), Prepared<'k>>,
 }
 
@@ -154,7 +162,7 @@ impl<'a, 'k> Lowering<'a, 'k> {
         position.iter_mut().take(1).for_each(|axis| *axis = rest);
         let scalars = call.program.parameters.scalars.iter().zip(&call.scalars);
         let scalars = scalars.map(|(&dtype, &word)| f.k.argument(declared(dtype), word)).collect();
-        let (known, (streams, prepared)) = (vec![Known::default()], Default::default());
+        let (known, (streams, fetches, prepared)) = (vec![Known::default()], Default::default());
         Lowering {
             f,
             flat,
@@ -166,7 +174,9 @@ impl<'a, 'k> Lowering<'a, 'k> {
             depth: 0,
             known,
             exchange: None,
+            stages: 1,
             streams,
+            fetches,
             prepared,
         }
     }
@@ -210,6 +220,7 @@ impl<'a, 'k> Lowering<'a, 'k> {
         let (count, layouts) =
             (self.scalar(it.count), Vec::from_iter(it.carried.iter().map(|c| self.choices.home(c.inside))));
         self.fill_ahead(it, count, None);
+        self.fetch_ahead(it, count, None);
         let inside = [it].into_iter().chain(Flat::loops(&it.body)).flat_map(|it| &it.body);
         self.prepare(&Vec::from_iter(
             inside.filter_map(|item| if let Item::Tile(id) = item { Some(*id) } else { None }),
@@ -224,6 +235,7 @@ impl<'a, 'k> Lowering<'a, 'k> {
         self.depth += 1;
         self.f.k.repeat(0, count, 1, |round| {
             self.fill_ahead(it, count, Some(round));
+            self.fetch_ahead(it, count, Some(round));
             self.in_round(it, round, |this| {
                 name(this, |c| c.inside);
                 this.body(&it.body);
@@ -234,6 +246,7 @@ impl<'a, 'k> Lowering<'a, 'k> {
             });
         });
         self.depth -= 1;
+        self.end_fetches(it);
         name(self, |c| c.last);
     }
 

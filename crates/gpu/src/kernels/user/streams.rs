@@ -5,14 +5,14 @@ use tilewright_kernel::{Val, Variable};
 
 use super::Lowering;
 use super::arrays::extent;
-use super::choices::Mapped;
+use super::choices::Plain;
 use super::flat::{Id, Item, Kind, Loop};
 use crate::kernels::tiles::ring::{Panels, Ring, Stage};
 
 pub struct Stream<'f, 'k> {
     /// The product, and which of its operands.
     pub serves: (Id, usize),
-    pub mapped: Mapped,
+    pub plain: Plain,
     pub panels: Panels,
     pub ring: Ring<'f, 'k>,
     /// The rounds by which copies lead.
@@ -30,24 +30,23 @@ impl Stream<'_, '_> {
 }
 
 impl<'k> Lowering<'_, 'k> {
-    /// Sets up a ring of at most `stages` stages for each such operand.
-    pub fn open_streams(&mut self, inputs: &[Strided], stages: u32) {
+    /// Sets up a ring for each such operand.
+    pub fn open_streams(&mut self, inputs: &[Strided]) {
         let (f, k) = (self.f, self.f.k);
-        for (id, tile) in self.flat.tiles.iter().enumerate().filter(|(_, tile)| tile.is_live) {
-            let Kind::Product(it) = tile.kind else { continue };
-            for (which, mapped) in self.choices.mapped(id).into_iter().enumerate() {
-                let Some(mapped) = mapped else { continue };
-                let (read, array) = (&self.flat.tiles[mapped.read], self.inputs[mapped.input].elements.array);
-                let extent = extent(&inputs[mapped.input], &mapped.order);
-                let panels = Panels::new(array, extent, [[it.m, it.n][which], it.k], mapped.is_transposed);
-                let stages = if read.depth > 0 && read.is_foreseen { stages } else { 1 };
+        for (id, it) in self.flat.products() {
+            for (which, plain) in self.choices.mapped(id).into_iter().enumerate() {
+                let Some(plain) = plain else { continue };
+                let (read, array) = (&self.flat.tiles[plain.read], self.inputs[plain.input].elements.array);
+                let extent = extent(&inputs[plain.input], &plain.order);
+                let panels = Panels::new(array, extent, [plain.rows, it.k], plain.is_transposed);
+                let stages = if read.depth > 0 && read.is_foreseen { self.stages } else { 1 };
                 // With a stage to spare, the thread that starts a copy seldom waits for other warps.
                 let (ring, lead) = (
                     Ring::new(f, k.shared(DType::U32, stages * panels.words()), stages, panels.words()),
                     stages - 1 - u32::from(stages > 2),
                 );
                 let used = k.variable(k.uint(0));
-                self.streams.push(Stream { serves: (id, which), mapped, panels, ring, lead, used, stage: None });
+                self.streams.push(Stream { serves: (id, which), plain, panels, ring, lead, used, stage: None });
             }
         }
         if !self.streams.is_empty() {
@@ -57,20 +56,18 @@ impl<'k> Lowering<'_, 'k> {
 
     /// The streams whose reads are in this body.
     fn streams_in(&self, body: &[Item]) -> Vec<usize> {
-        let is_here =
-            |stream: &Stream| body.iter().any(|item| matches!(item, Item::Tile(id) if *id == stream.mapped.read));
-        (0..self.streams.len()).filter(|&at| is_here(&self.streams[at])).collect()
+        (0..self.streams.len()).filter(|&at| Item::has(body, self.streams[at].plain.read)).collect()
     }
 
     /// If `when` holds, starts the copy of the tile that is `ahead` after the next to be read.
     fn fill(&mut self, at: usize, ahead: u32, when: Val<'k>) {
-        let (k, read) = (self.f.k, &self.flat.tiles[self.streams[at].mapped.read]);
+        let (k, read) = (self.f.k, &self.flat.tiles[self.streams[at].plain.read]);
         let indices: Vec<_> = read.operands.iter().map(|&index| self.scalar(index)).collect();
         let (Kind::Read(_, shape), stream) = (&read.kind, &self.streams[at]) else {
             unreachable!("a stream is a read")
         };
-        let origin = self.inputs[stream.mapped.input].origin(shape, &indices);
-        let coordinates = [0, 1, 2, 3].map(|i| stream.mapped.order.get(i).map_or(k.uint(0), |&axis| origin[axis]));
+        let origin = self.inputs[stream.plain.input].origin(shape, &indices);
+        let coordinates = [0, 1, 2, 3].map(|i| stream.plain.order.get(i).map_or(k.uint(0), |&axis| origin[axis]));
         k.when(when & k.thread().equals(0), || {
             stream.panels.copy(&stream.ring.to_fill(stream.used.get() + ahead), 0, coordinates);
         });
@@ -94,7 +91,7 @@ impl<'k> Lowering<'_, 'k> {
     /// Starts the copies of a read that nothing has started ahead of time.
     pub fn fill_now(&mut self, read: Id) {
         for at in 0..self.streams.len() {
-            if self.streams[at].mapped.read == read && self.streams[at].lead == 0 {
+            if self.streams[at].plain.read == read && self.streams[at].lead == 0 {
                 self.fill(at, 0, self.f.always());
             }
         }

@@ -147,7 +147,7 @@ fn rows_are_reduced(device: &Device) {
 fn products(is_small: bool) -> Vec<Pair> {
     let cases = [
         (F32, [33, 50, 21], [16, 32, 8]),
-        (BF16, [40, 24, 48], [32, 16, 16]),
+        (BF16, [40, 24, 104], [32, 16, 16]),
         (F16, [7, 9, 5], [4, 2, 8]),
         (BF16, [72, 24, 392], [64, 16, 64]),
         (BF16, [136, 136, 136], [128, 128, 64]),
@@ -235,10 +235,10 @@ fn the_guide_shows_the_kernels_that_are_tested_and_timed() {
 fn hopper_multiplies_the_guides_tiles_by_warpgroups() {
     let (a, b) = (Tensor::placeholder(BF16, [512, 512]), Tensor::placeholder(BF16, [512, 512]));
     let product = Kernel::new(examples::matmul).call(Partition::like(&a, [128, 256]), (&a, &b, Const(64)));
-    for kernel in [product, attention([1, 8, 128], BF16, [128, 128]).0] {
+    for kernel in [product, attention([1, 8, 128], BF16, [128, 64]).0] {
         let [hopper, ampere] = [90, 80].map(|sm| listing(&[&kernel], Form::Ptx(sm)).unwrap());
         assert!(hopper.contains("wgmma.mma_async") && !hopper.contains("st.shared"));
-        assert!(ampere.contains("mma.sync.aligned.m16n8k16") && !ampere.contains("wgmma"));
+        assert!(ampere.contains("mma.sync.aligned.m16n8k16") && ampere.contains("cp.async.cg"));
     }
 }
 
