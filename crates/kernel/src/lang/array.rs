@@ -44,7 +44,7 @@ impl<'k> Array<'k> {
     pub fn load(self, index: Val<'k>, count: u32, guard: Option<Val<'k>>) -> Vec<Val<'k>> {
         let words: Vec<_> = self.accesses(index, count, guard).flat_map(|access| self.k.load(access)).collect();
         let per_word = 4 / self.dtype.size() as u32;
-        (0..count).map(|i| self.unpack(words[(i / per_word) as usize], i % per_word)).collect()
+        (0..count).map(|i| words[(i / per_word) as usize].element(self.dtype, i % per_word)).collect()
     }
 
     /// Stores values of the array's type where the guard holds. Their count is a power of two that divides `index`.
@@ -68,17 +68,6 @@ impl<'k> Array<'k> {
         (0..count).step_by((bytes / size) as usize).map(move |more| Access { offset: offset + more, ..first })
     }
 
-    /// The `lane`th element of a word.
-    fn unpack(self, word: Val<'k>, lane: u32) -> Val<'k> {
-        match self.dtype {
-            DType::Bool => (word & (0xff << (8 * lane))).cast(DType::Bool),
-            DType::F16 => (word >> (16 * lane)).primitive(Unary::FromHalf, DType::F32),
-            DType::BF16 => if lane == 0 { word << 16 } else { word & 0xffff_0000 }.bitcast(DType::F32),
-            dtype if dtype.size() < 4 => (word >> (8 * dtype.size() as u32 * lane)).cast(dtype),
-            dtype => word.bitcast(dtype),
-        }
-    }
-
     /// A value as it is stored, in a word's low bits.
     fn bits(self, value: Val<'k>) -> Val<'k> {
         match self.dtype {
@@ -87,6 +76,19 @@ impl<'k> Array<'k> {
             DType::BF16 => value.bitcast(DType::U32) >> 16,
             dtype if dtype.size() < 4 => value.bitcast(DType::U32) & ((1 << (8 * dtype.size())) - 1),
             _ => value.bitcast(DType::U32),
+        }
+    }
+}
+
+impl<'k> Val<'k> {
+    /// The `lane`th element of this word, in its computed type.
+    pub fn element(self, dtype: DType, lane: u32) -> Val<'k> {
+        match dtype {
+            DType::Bool => (self & (0xff << (8 * lane))).cast(DType::Bool),
+            DType::F16 => (self >> (16 * lane)).primitive(Unary::FromHalf, DType::F32),
+            DType::BF16 => if lane == 0 { self << 16 } else { self & 0xffff_0000 }.bitcast(DType::F32),
+            dtype if dtype.size() < 4 => (self >> (8 * dtype.size() as u32 * lane)).cast(dtype),
+            dtype => self.bitcast(dtype),
         }
     }
 }

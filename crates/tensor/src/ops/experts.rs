@@ -1,6 +1,6 @@
 //! Products with matrices that the device chooses, as in a mixture of experts.
 
-use tilewright_graph::DType;
+use tilewright_graph::{DType, Op};
 
 use super::arithmetic::common_shape;
 use crate::Tensor;
@@ -28,6 +28,11 @@ impl Tensor {
         };
         let choices = choices.positions_in(count).broadcast(&outer).flatten(0, -1);
         let x = self.broadcast([&outer[..], &[k]].concat()).reshape([choices.count(), 1, k]);
-        x.matmul(&experts.take(&choices).transpose(-1, -2)).reshape([&outer[..], &[n]].concat())
+        let products = match experts.packed() {
+            _ if experts.count() == 0 => x.matmul(&experts.take(&choices).transpose(-1, -2)),
+            Some(packed) => Tensor::apply(Op::Linear(Some(packed.packing)), &[&x, &packed.words, &choices]),
+            None => Tensor::apply(Op::Linear(None), &[&x, experts, &choices]),
+        };
+        products.reshape([&outer[..], &[n]].concat())
     }
 }

@@ -78,6 +78,9 @@ impl Tensor {
         let dtype = self.dtype().promote(other.dtype());
         if dtype.computed() == DType::F32 {
             let float = |x: &Tensor| if x.dtype().is_float() { x.clone() } else { x.cast(dtype) };
+            if let Some(packed) = other.packed().filter(|_| other.rank() == 2 && tiling == Tiling::default()) {
+                return Tensor::apply(Op::Linear(Some(packed.packing)), &[&float(self), &packed.words]);
+            }
             return Tensor::apply(Op::Matmul(tiling), &[&float(self), &float(other)]);
         } else if tiling != Tiling::default() || dtype == DType::Bool {
             return self.misfit(other, "matmul's engines take f32, f16 and bf16");

@@ -4,11 +4,65 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use tilewright_tensor::{DType, Device, Format, Tensor, load_npz, reference};
+use tilewright_tensor::{DType, Device, Format, Tensor, load_npz, plan, reference};
 
-use crate::compare::{assert_close, error, random, values};
+use crate::compare::{Group, assert_close, check, error, random, values};
 
-crate::on_every_device!(lookups_decode_as_the_reference_does, experts_are_chosen_for_each_row);
+crate::on_every_device!(
+    products_match_the_reference,
+    products_fuse_and_keep_what_is_not_finite,
+    lookups_decode_as_the_reference_does,
+    experts_are_chosen_for_each_row,
+);
+
+/// The error of rounding uniform activations to bytes, with room for a few samples.
+const ROUNDING: f64 = 8e-3;
+
+pub const GROUPS: &[Group] = &[products, layers];
+
+/// Every format, with one row, a few and many.
+fn products(_: &Device) -> Vec<Tensor> {
+    let shapes = [[1, 40, 3], [3, 33, 1], [1, 300, 1], [21, 70, 1], [7, 9, 4], [2, 8, 9]];
+    let cases = formats().zip(0..).flat_map(|(format, seed)| {
+        [0, 3].map(|more| {
+            let [m, n, blocks] = shapes[(seed as usize + more) % shapes.len()];
+            let depth = blocks * format.block()[0].max(96);
+            let depth = depth.next_multiple_of(format.block()[0]);
+            random(DType::F32, &[m, depth], seed).linear(&Tensor::random_packed(format, [n, depth], 1.0, seed))
+        })
+    });
+    cases.collect()
+}
+
+/// A norm, two formats in one step, a gate and a residual.
+fn layers(_: &Device) -> Vec<Tensor> {
+    let weight = |format, n, seed| Tensor::random_packed(format, [n, 256], 0.1, seed);
+    let layer = |m| {
+        let x = random(DType::F32, &[m, 256], 1);
+        let h = x.rms_norm(random(DType::BF16, &[256], 2).into_weight(), 1e-5);
+        let gated = h.linear(&weight(Format::Q4K, 64, 3)) * h.linear(&weight(Format::Q6K, 64, 4)).abs();
+        Tensor::concat(&[gated, h.matmul(&weight(Format::Q8_0, 256, 5).transpose(0, 1)) + x], -1)
+    };
+    [1, 4, 70].map(layer).into()
+}
+
+fn products_match_the_reference(device: &Device) {
+    check(device, products, |what, _, got, want| assert_close(what, got, want, ROUNDING));
+}
+
+fn products_fuse_and_keep_what_is_not_finite(device: &Device) {
+    check(device, layers, |what, _, got, want| assert_close(what, got, want, 2.0 * ROUNDING));
+    assert_eq!(plan(&[&layers(device)[0]]).unwrap().steps.len(), 2);
+    let weight = Tensor::random_packed(Format::Q5_1, [8, 64], 1.0, 1);
+    for rows in [1, 6] {
+        let odd = Tensor::from([[f32::NAN], [f32::INFINITY], [0.0], [1e-42]]).tile(0, rows);
+        let x = Tensor::arange(64).equals(40).select(odd, 0.0).to(device).unwrap();
+        let sizes = x.linear(&weight).abs().to(device).unwrap().to_vec::<f32>().unwrap();
+        for (index, size) in sizes.into_iter().enumerate() {
+            assert!(if index % 32 < 16 { !size.is_finite() } else { size < 1e-30 }, "{index}: {size} on {device:?}");
+        }
+    }
+}
 
 fn formats() -> impl Iterator<Item = Format> {
     let affine = [(4, 64, DType::BF16), (8, 32, DType::F16), (4, 256, DType::F32)];
@@ -31,7 +85,7 @@ fn lookups_decode_as_the_reference_does(device: &Device) {
 fn experts_are_chosen_for_each_row(device: &Device) {
     let dense = random(DType::BF16, &[5, 40, 256], 1).into_weight();
     let choices = Tensor::from([[4, 0], [-2, 5], [1, 1]]);
-    for (experts, tolerance) in [(dense.clone(), 2e-6), (dense.quantize(Format::Q4K), 8e-3)] {
+    for (experts, tolerance) in [(dense.clone(), 2e-6), (dense.quantize(Format::Q4K), ROUNDING)] {
         for x in [random(DType::F32, &[3, 1, 256], 2), random(DType::F32, &[3, 2, 256], 3)] {
             let want = (experts.unpack().take(&choices) * x.unsqueeze(-2)).sum(-1);
             let got = x.linear_experts(&experts, &choices).to(device).unwrap();

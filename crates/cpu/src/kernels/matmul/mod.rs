@@ -4,6 +4,7 @@
 //! on the sums while they are in cache.
 
 mod direct;
+mod packed;
 mod panels;
 
 use std::ops::Range;
@@ -12,6 +13,7 @@ use bytemuck::cast_slice;
 use tilewright_graph::{Expr, Matmul, TermOp};
 
 use self::direct::Direct;
+use self::packed::Packed;
 use self::panels::Panels;
 use super::program::{Program, STRETCH, Sources, Tile};
 use super::{Io, Kernel, Packing, carve, carved, pieces};
@@ -46,7 +48,7 @@ trait Method: Send + Sync {
     fn preparations(&self) -> usize {
         0
     }
-    fn prepare(&self, _task: usize, _io: &Io) {}
+    fn prepare(&self, _task: usize, _io: &Io, _scratch: &mut [u32]) {}
     fn shared_bytes(&self) -> usize {
         0
     }
@@ -77,13 +79,16 @@ struct Task {
 impl MatmulKernel {
     pub fn new(matmul: &Matmul, is_weight: impl Fn(usize) -> bool, isa: Isa, threads: usize) -> Self {
         let matrices: Vec<&Expr> = matmul.branches.iter().flat_map(|branch| &branch.matrices).collect();
-        let is_packed = |matrix: &Expr| matrix.as_load().is_some_and(|(input, _)| is_weight(input));
-        let method: Box<dyn Method> =
-            if !matrices.iter().any(|matrix| is_packed(matrix)) && Direct::suits(matmul, &matrices) {
-                Box::new(Direct::new(matmul, &matrices, isa, threads))
-            } else {
-                Box::new(Panels::new(matmul, &matrices, &is_weight, isa))
-            };
+        // A chosen matrix is read where it lies, and so are others beside it.
+        let is_direct = matmul.is_packed() || matrices.iter().any(|matrix| matrix.as_load().is_none());
+        let is_packed = |matrix: &Expr| !is_direct && matrix.as_load().is_some_and(|(input, _)| is_weight(input));
+        let method: Box<dyn Method> = if matmul.is_packed() {
+            Box::new(Packed::new(matmul, isa))
+        } else if !matrices.iter().any(|matrix| is_packed(matrix)) && Direct::suits(matmul, &matrices) {
+            Box::new(Direct::new(matmul, &matrices, isa, threads))
+        } else {
+            Box::new(Panels::new(matmul, &matrices, &is_weight, isa))
+        };
         let (blocking, mut branches, mut first) = (method.blocking(), Vec::new(), 0);
         for branch in &matmul.branches {
             let stretch = branch.epilogue.width().min(blocking.strip).min(STRETCH);
@@ -178,6 +183,10 @@ impl Kernel for MatmulKernel {
     }
 
     fn run(&self, phase: usize, task: usize, io: &Io, scratch: &mut Scratch) {
-        if phase == 0 { self.method.prepare(task, io) } else { self.multiply(&self.tasks[task], io, scratch) }
+        if phase == 0 {
+            self.method.prepare(task, io, scratch.block.as_mut())
+        } else {
+            self.multiply(&self.tasks[task], io, scratch)
+        }
     }
 }

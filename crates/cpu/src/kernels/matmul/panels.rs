@@ -133,7 +133,7 @@ impl Method for Panels {
         self.unpacked.len()
     }
 
-    fn prepare(&self, task: usize, io: &Io) {
+    fn prepare(&self, task: usize, io: &Io, _: &mut [u32]) {
         let (matrix, panels) = &self.unpacked[task];
         if let Matrix { input, packing, home: Home::Shared(offset), .. } = &self.matrices[*matrix] {
             // SAFETY: each panel is packed by one task.

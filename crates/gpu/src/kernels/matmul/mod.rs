@@ -8,6 +8,7 @@ mod choice;
 mod fma;
 mod job;
 mod mma;
+mod packed;
 mod pipelined;
 mod streaming;
 mod wgmma;
@@ -20,6 +21,7 @@ use super::{Recipe, Site};
 
 pub const NAMES: &[&str] = &[
     "matmul_streaming",
+    "matmul_packed",
     "matmul_across",
     "matmul_fma",
     "matmul_mma",
@@ -31,7 +33,9 @@ pub const NAMES: &[&str] = &[
 ];
 
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
-    if streaming::serves(site, matmul) {
+    if matmul.is_packed() {
+        return Ok(vec![Recipe { engine: Some(Engine::Streaming), ..packed::build(site, matmul)? }]);
+    } else if streaming::serves(site, matmul) {
         return Ok(vec![Recipe { engine: Some(Engine::Streaming), ..streaming::build(site, matmul)? }]);
     }
     tiled(site, matmul)

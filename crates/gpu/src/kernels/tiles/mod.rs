@@ -2,6 +2,7 @@
 
 pub mod fragment;
 pub mod operand;
+pub mod packed;
 pub mod planes;
 pub mod ring;
 pub mod staged;
