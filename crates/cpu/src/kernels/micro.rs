@@ -13,7 +13,7 @@ use crate::memory::prefetch;
 pub const CHUNK: usize = 16;
 
 /// How far ahead a panel that comes from memory is asked for, in bytes.
-const READ_AHEAD: usize = 4096;
+pub const READ_AHEAD: usize = 4096;
 
 /// How a panel's words hold its values.
 pub trait Format {

@@ -17,6 +17,9 @@ fn paged(device: &Device) -> Vec<Tensor> {
         (F32, 1, 1, 256, 16, 9, None, None),
         (F32, 2, 1, 16, 16, 150, Some(67), Some(1.5)),
         (BF16, 2, 2, 16, 4, 9, Some(1), None),
+        (BF16, 8, 2, 64, 576, 40, None, None),
+        (F16, 10, 1, 96, 528, 37, None, Some(2.0)),
+        (BF16, 2, 1, 128, 16, 50, Some(19), None),
     ] {
         let options = Attention { scale: Some(0.4), window, soft_cap, ..Attention::causal() };
         let per_sequence = usize::div_ceil(long + 2, page);
@@ -44,6 +47,8 @@ fn paged(device: &Device) -> Vec<Tensor> {
             let q = head(heads, seed).rms_norm(&random(F32, &[dim], 1), 1e-6).rope(&rotation(&pages.positions, dim));
             // Keys are exact in f32, so that the reference rounds them to the pool's type in the same way.
             let [k, v] = [1, 2].map(|more| head(kv_heads, seed + more));
+            // Queries of the cache's own type take another path.
+            let q = if seed == 20 && dim == 96 { q.cast(dtype) } else { q };
             cases.push(q.paged_attention_with(&k, &v, &pool, &pages, &options));
         }
     }

@@ -17,7 +17,7 @@ use self::inner::{BLOCK, Queries, Workspace};
 pub use self::paged::Paged;
 use super::program::{Program, Tile};
 use super::softmax::Softmax;
-use super::{Io, Kernel, carve, carved, convert, part, pieces, store};
+use super::{Io, Kernel, carve, carved, convert, part, store};
 use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
@@ -99,8 +99,13 @@ impl<K: Source> AttentionKernel<K> {
             }
             space.start(&queries);
             let all = queries.span();
-            let share = part(all.len(), self.splits, split);
-            for block in pieces(all.start + share.start..all.start + share.end, BLOCK) {
+            // Blocks start where pages do.
+            let blocks = all.start / BLOCK..all.end.div_ceil(BLOCK);
+            for block in part(blocks.len(), self.splits, split).map(|index| (blocks.start + index) * BLOCK) {
+                let block = block.max(all.start)..all.end.min(block + BLOCK);
+                if block.is_empty() {
+                    continue;
+                }
                 if let Some(mask) = &problem.mask {
                     for (i, row) in rows.clone().enumerate() {
                         mask.run_into(&io.inputs, &Tile::row(row, block.clone()), rest, space.mask(i));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tilewright_graph::PagedAttention;
 
-use super::inner::Workspace;
+use super::inner::{Ahead, BLOCK, Workspace};
 use super::{Problem, Source};
 use crate::Isa;
 use crate::kernels::program::{Program, Tile};
@@ -100,5 +100,11 @@ impl Source for Paged {
             }
             position += count;
         }
+        let count = (shape.page_size - position % shape.page_size).min(BLOCK);
+        let is_last = positions.end % BLOCK > 0 || position >= self.problem.positions;
+        space.ahead = [0, 1].map(|which| {
+            let first = || (self.key(io, line, position) + which * shape.value_offset()) * dtype.size();
+            if is_last { Ahead::default() } else { Ahead::new(pool.part(first(), count * shape.dim * dtype.size())) }
+        });
     }
 }

@@ -5,6 +5,7 @@
 
 mod direct;
 mod packed;
+mod pairs;
 mod panels;
 
 use std::ops::Range;

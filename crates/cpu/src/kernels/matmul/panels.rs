@@ -7,8 +7,9 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use tilewright_graph::{Expr, Matmul, View};
+use tilewright_graph::{DType, Expr, Matmul, View};
 
+use super::pairs::Pairs;
 use super::{Blocking, Method, Sums};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, Out};
@@ -32,6 +33,7 @@ pub struct Panels {
     block_rows: usize,
     /// The depths that are summed in one go.
     run: usize,
+    pairs: Option<Pairs>,
     isa: Isa,
 }
 
@@ -76,7 +78,18 @@ impl Panels {
             matrices.push(Matrix { input, first_panels: packing.first_panels(), packing, home });
         }
         let run = depth.div_ceil(depth.div_ceil(most_depths / CHUNK * CHUNK)).next_multiple_of(CHUNK);
-        Panels { a: Program::tiled(&matmul.a, false, isa), matrices, unpacked, shared_bytes, block_rows, run, isa }
+        let are_bf16 = operands.iter().chain([&&matmul.a]).all(|operand| operand.dtype() == DType::BF16);
+        let pairs = Pairs::new(isa).filter(|_| are_bf16 && m > Matmul::MAX_FUSED_ROWS);
+        Panels {
+            a: Program::tiled(&matmul.a, false, isa),
+            matrices,
+            unpacked,
+            shared_bytes,
+            block_rows,
+            run,
+            pairs,
+            isa,
+        }
     }
 
     fn padded_depth(&self) -> usize {
@@ -108,11 +121,12 @@ impl Panels {
                     let out = &mut block[first * chunks + tile.columns.start / CHUNK * height + row - first..];
                     let (whole, rest) = words[line * pitch..][..tile.columns.len()].as_chunks();
                     for (chunk, words) in whole.iter().enumerate() {
-                        out[chunk * height] = *words;
+                        out[chunk * height] = if self.pairs.is_some() { Pairs::chunk(words) } else { *words };
                     }
                     if !rest.is_empty() {
-                        out[whole.len() * height] = [0; CHUNK];
-                        out[whole.len() * height][..rest.len()].copy_from_slice(rest);
+                        let mut words = [0; CHUNK];
+                        words[..rest.len()].copy_from_slice(rest);
+                        out[whole.len() * height] = if self.pairs.is_some() { Pairs::chunk(&words) } else { words };
                     }
                 }
             });
@@ -172,7 +186,10 @@ impl Method for Panels {
                 let a = &block[row * depth + depths.start * height..];
                 let out =
                     Out { sums: &mut values[row * pitch + (panel - first) * width..], pitch, adds: depths.start > 0 };
-                dispatch!(self.isa, simd => micro::tile(simd, packing.dtype, height, a, words, out));
+                match self.pairs {
+                    Some(pairs) => pairs.tile(height, a, words, out),
+                    None => dispatch!(self.isa, simd => micro::tile(simd, packing.dtype, height, a, words, out)),
+                }
             }
         };
         let words = |depths: usize| packing.bytes_for(depths) / 4;

@@ -5,6 +5,7 @@ mod flash;
 mod mma;
 mod paged;
 mod teams;
+mod warps;
 mod wgmma;
 
 use tilewright_graph::{Attention, Result};
@@ -16,6 +17,7 @@ use super::{Recipe, Site};
 pub const NAMES: &[&str] = &[
     "paged_store",
     "paged_attention",
+    "paged_attention_mma",
     "attention",
     "attention_join",
     "attention_mma",

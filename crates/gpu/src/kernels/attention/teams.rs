@@ -125,14 +125,17 @@ impl Teams {
         k.barrier();
         let partial =
             |part: Val<'k>, column| [totals.get(part * 2), totals.get(part * 2 + 1), values.get(part * dim + column)];
-        self.for_each_column(f, parts, partial, |column, joined| {
-            if self.splits == 1 {
-                return self.finish(f, row, column, joined);
-            }
-            let (scratch, start) = (self.scratch(f, Usage::WRITE), (row * self.splits + split) * (dim + 2));
-            scratch.set(start + column + 2, joined[2]);
-            (0..2).for_each(|i| scratch.store(start + i, &[joined[i as usize]], Some(column.equals(0))));
-        });
+        self.for_each_column(f, parts, partial, |column, joined| self.deliver(f, (row, split), column, joined));
+    }
+
+    /// Stores one column of a query's result, or of a split's partial softmax.
+    pub fn deliver<'k>(&self, f: &Frame<'k>, (row, split): (Val<'k>, Val<'k>), column: Val<'k>, joined: [Val<'k>; 3]) {
+        if self.splits == 1 {
+            return self.finish(f, row, column, joined);
+        }
+        let (scratch, start) = (self.scratch(f, Usage::WRITE), (row * self.splits + split) * (self.dims[1] as u32 + 2));
+        scratch.set(start + column + 2, joined[2]);
+        (0..2).for_each(|i| scratch.store(start + i, &[joined[i as usize]], Some(column.equals(0))));
     }
 
     /// The launch that joins the splits, if there are any.

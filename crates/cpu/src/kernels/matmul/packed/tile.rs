@@ -8,11 +8,8 @@ use tilewright_graph::DType;
 use tilewright_graph::packed::{Layout, Levels, PANEL, SLAB};
 
 use super::bytes::{self, Dots};
-use crate::kernels::micro::Out;
+use crate::kernels::micro::{Out, READ_AHEAD};
 use crate::memory::prefetch;
-
-/// How far ahead a panel that comes from memory is asked for, in bytes.
-const READ_AHEAD: usize = 4096;
 
 /// [`SLAB`] values of the left operand, as multiples of a scale.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

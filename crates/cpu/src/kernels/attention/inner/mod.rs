@@ -1,15 +1,17 @@
 //! Attention's arithmetic on one block of positions.
 //!
 //! Many queries lie across the lanes of a panel: both products are then the matmul's micro-kernel, and the softmax
-//! needs no sum across lanes. A few queries are taken one by one, with a head's values across the lanes.
+//! needs no sum across lanes. A few queries are taken one by one; see [`each`].
+
+mod each;
 
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 use tilewright_graph::{DType, math};
 
+pub use self::each::Ahead;
 use super::Problem;
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, F32};
@@ -89,6 +91,8 @@ pub struct Workspace<'a> {
     scores: &'a mut [f32],
     /// A row for each query: its values on the way in, its mask for a block, and its result on the way out.
     rows: &'a mut [f32],
+    /// The next block's keys and values, which a few queries ask memory for while they work on this one.
+    pub ahead: [Ahead; 2],
 }
 
 impl<'a> Workspace<'a> {
@@ -107,7 +111,18 @@ impl<'a> Workspace<'a> {
         for which in (0..2).filter(|&which| padded[which] > problem.dims[which]) {
             cached[which][(padded[which] - CHUNK) * BLOCK..].fill(0.0);
         }
-        Workspace { problem, isa, width: 2 * isa.lanes(), padded, q, sums, cached, scores, rows }
+        Workspace {
+            problem,
+            isa,
+            width: 2 * isa.lanes(),
+            padded,
+            q,
+            sums,
+            cached,
+            scores,
+            rows,
+            ahead: Default::default(),
+        }
     }
 
     fn is_across_lanes(&self, queries: &Queries) -> bool {
@@ -292,53 +307,6 @@ impl<'a> Workspace<'a> {
             }
             for (i, (sum, out)) in sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).enumerate() {
                 S::f32s::from_slice(simd, out).mul_add(decay[i % 2], *sum).store_slice(out);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn absorb_each<S: Simd>(&mut self, simd: S, queries: &mut Queries, seen: &Seen) {
-        const WAYS: usize = 4;
-        let ([padded, padded_value], zero) = (self.padded, f32x16::splat(simd, 0.0));
-        let [keys, values] = [0, 1].map(|which| self.cached[which].as_chunks::<CHUNK>().0.as_chunks::<BLOCK>().0);
-        for query in 0..queries.count {
-            let (start, seen) = (seen.starts[query] as usize, seen.ends[query] as usize);
-            let (q, _) = self.q[query * padded..][..padded].as_chunks::<CHUNK>();
-            let mut scores = [f32::NEG_INFINITY; BLOCK];
-            for first in (0..seen).step_by(WAYS) {
-                let mut sums = [zero; WAYS];
-                for (q, keys) in q.iter().zip(keys) {
-                    for way in 0..WAYS {
-                        sums[way] = f32x16::load_array_ref(simd, &keys[first + way])
-                            .mul_add(f32x16::load_array_ref(simd, q), sums[way]);
-                    }
-                }
-                for way in 0..WAYS {
-                    scores[first + way] = sums[way].reduce_sum();
-                }
-            }
-            adjust(self.problem, &mut scores, &self.rows[query * BLOCK..]);
-            scores[..start].fill(f32::NEG_INFINITY);
-            scores[seen..].fill(f32::NEG_INFINITY);
-            let mut softmax = queries.softmax(query);
-            let decay = softmax.absorb(&mut scores);
-            (queries.max[query], queries.total[query]) = (softmax.max, softmax.total);
-
-            for (out, values) in self.sums[query * padded_value..][..padded_value].chunks_exact_mut(CHUNK).zip(values) {
-                let ((values, last_values), (weights, last_weights)) =
-                    (values[start..seen].as_chunks::<WAYS>(), scores[start..seen].as_chunks::<WAYS>());
-                let mut sums = [zero; WAYS];
-                for (values, weights) in values.iter().zip(weights) {
-                    for way in 0..WAYS {
-                        sums[way] = f32x16::load_array_ref(simd, &values[way]).mul_add(weights[way], sums[way]);
-                    }
-                }
-                for (value, &weight) in last_values.iter().zip(last_weights) {
-                    sums[0] = f32x16::load_array_ref(simd, value).mul_add(weight, sums[0]);
-                }
-                f32x16::from_slice(simd, out)
-                    .mul_add(decay, (sums[0] + sums[1]) + (sums[2] + sums[3]))
-                    .store_slice(out);
             }
         }
     }
