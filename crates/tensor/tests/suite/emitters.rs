@@ -10,7 +10,7 @@ use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
     let groups = [crate::cases::GROUPS, crate::variants::GROUPS, crate::matmul::GROUPS, crate::attention::GROUPS];
-    let groups = [&groups.concat(), crate::images::GROUPS, crate::tiles::GROUPS].concat();
+    let groups = [&groups.concat(), crate::images::GROUPS, crate::packed::GROUPS, crate::tiles::GROUPS].concat();
     let cases = groups.into_iter().flat_map(|group| group(&Device::cpu().unwrap()));
     let mut kernels = HashSet::new();
     for case in cases.chain(crate::engines::required().into_iter().map(|(_, case)| case)) {

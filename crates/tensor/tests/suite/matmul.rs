@@ -5,7 +5,7 @@ use tilewright_tensor::{DType, Device, Tensor, Tiling};
 
 use crate::compare::{Group, check, close, random};
 
-pub const GROUPS: &[Group] = &[few_rows, many_rows, batched];
+pub const GROUPS: &[Group] = &[few_rows, many_rows, thin, batched];
 
 fn matmuls(shapes: &[(usize, usize, usize, DType)]) -> Vec<Tensor> {
     let mut cases = Vec::new();
@@ -40,6 +40,16 @@ fn many_rows(_: &Device) -> Vec<Tensor> {
     matmuls(&[(9, 40, 64, BF16), (13, 35, 33, F16), (130, 132, 40, F32), (70, 300, 24, BF16), (200, 3, 7, F32)])
 }
 
+/// A few dozen rows and their weights, of one 16-bit type.
+fn thin(_: &Device) -> Vec<Tensor> {
+    let layers = [(BF16, 5, 70, 96), (F16, 37, 19, 32), (BF16, 16, 16, 4160)].map(|(dtype, m, n, k)| {
+        let (x, weight) = (random(dtype, &[m, k], 1), |n, seed| random(dtype, &[n, k], seed).into_weight());
+        let gated = x.linear(&weight(n, 2)).relu() * x.linear(&weight(n, 3));
+        [x.linear(&weight(n, 4)) + random(dtype, &[n], 5), Tensor::concat(&[gated, x.linear(&weight(8, 6))], 1)]
+    });
+    layers.concat()
+}
+
 fn batched(_: &Device) -> Vec<Tensor> {
     let product = |dtype, a: &[usize], b: &[usize]| random(dtype, a, 1).matmul(&random(dtype, b, 2));
     let mixed = |[groups, slices, m, n, k]: [usize; 5]| {
@@ -69,6 +79,7 @@ fn batched_matmuls_match_the_reference(device: &Device) {
 
 fn matmuls_of_few_rows_match_the_reference(device: &Device) {
     check(device, few_rows, close);
+    check(device, thin, close);
 }
 
 fn matmuls_of_many_rows_match_the_reference(device: &Device) {

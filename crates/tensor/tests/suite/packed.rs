@@ -43,7 +43,7 @@ fn layers(_: &Device) -> Vec<Tensor> {
         let gated = h.linear(&weight(Format::Q4K, 64, 3)) * h.linear(&weight(Format::Q6K, 64, 4)).abs();
         Tensor::concat(&[gated, h.matmul(&weight(Format::Q8_0, 256, 5).transpose(0, 1)) + x], -1)
     };
-    [1, 4, 70].map(layer).into()
+    [1, 4, 35, 130].map(layer).into()
 }
 
 fn products_match_the_reference(device: &Device) {

@@ -49,12 +49,25 @@ impl<'a> Job<'a> {
     pub fn new(site: &'a Site<'a>, matmul: &'a Matmul, index: usize) -> Result<Self> {
         let sliding = if let Work::Sliding(sliding) = site.work { Some(&**sliding) } else { None };
         let problem = Problem::new(matmul, &matmul.branches[index], sliding);
-        let (choice, mut scratch) = (problem.choose(site.capabilities)?, Region::default());
+        problem
+            .choose(site.capabilities)
+            .map(|choice| Job::with_choice(site, problem, index, choice, Region::default()))
+    }
+
+    /// `scratch` is the last that has been taken.
+    pub fn with_choice(
+        site: &'a Site<'a>,
+        problem: Problem<'a>,
+        index: usize,
+        choice: Choice,
+        mut scratch: Region,
+    ) -> Self {
         let partials =
             (choice.splits > 1).then(|| scratch.next(4 * choice.splits * problem.b.len() * problem.outputs()));
-        let is_split = matches!(choice.engine, Engine::Mma | Engine::Wgmma) && problem.is_split();
+        let is_split =
+            matches!(choice.engine, Engine::Mma | Engine::Wgmma) && !problem.matmul.is_packed() && problem.is_split();
         let flags = is_split.then(|| scratch.next(4 * problem.items(choice) * choice.warps() as usize));
-        Ok(Job { site, problem, choice, index, partials, flags, scratch })
+        Job { site, problem, choice, index, partials, flags, scratch }
     }
 
     pub fn items(&self) -> usize {

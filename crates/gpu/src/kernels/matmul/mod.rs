@@ -4,13 +4,16 @@
 //! so timing never changes the order of a sum.
 
 mod across;
+mod bytes;
 mod choice;
+mod expand;
 mod fma;
 mod job;
 mod mma;
 mod packed;
 mod pipelined;
 mod streaming;
+mod thin;
 mod wgmma;
 
 use tilewright_graph::{Engine, Matmul, Result};
@@ -22,6 +25,8 @@ use super::{Recipe, Site};
 pub const NAMES: &[&str] = &[
     "matmul_streaming",
     "matmul_packed",
+    "matmul_thin",
+    "matmul_expand",
     "matmul_across",
     "matmul_fma",
     "matmul_mma",
@@ -33,10 +38,17 @@ pub const NAMES: &[&str] = &[
 ];
 
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
+    let streamed = |recipe: Result<Recipe>| Ok(vec![Recipe { engine: Some(Engine::Streaming), ..recipe? }]);
     if matmul.is_packed() {
-        return Ok(vec![Recipe { engine: Some(Engine::Streaming), ..packed::build(site, matmul)? }]);
+        return match matmul.m() > streaming::MAX_ROWS && thin::serves(site, matmul) {
+            true if expand::serves(matmul) => expand::build(site, matmul),
+            true => thin::build(site, matmul),
+            false => streamed(packed::build(site, matmul)),
+        };
     } else if streaming::serves(site, matmul) {
-        return Ok(vec![Recipe { engine: Some(Engine::Streaming), ..streaming::build(site, matmul)? }]);
+        return streamed(streaming::build(site, matmul));
+    } else if thin::serves(site, matmul) {
+        return thin::build(site, matmul);
     }
     tiled(site, matmul)
 }

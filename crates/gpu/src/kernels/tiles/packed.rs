@@ -2,6 +2,8 @@
 //!
 //! Fetching only loads, and decoding only computes, so that other work can go between them.
 
+use std::ops::Range;
+
 use tilewright_graph::DType;
 use tilewright_graph::packed::{Layout, Levels, PANEL, Packing, SLAB, TABLE};
 use tilewright_kernel::{Array, Val};
@@ -113,22 +115,23 @@ impl<'k> Rows<'k> {
         }
     }
 
-    /// The first row's values, to within 1/512 of a step between levels.
-    pub fn values(&self, fetched: &[Val<'k>]) -> Vec<Val<'k>> {
+    /// Some of a row's values, to within 1/512 of a step between levels.
+    pub fn values(&self, fetched: &[Val<'k>], row: usize, depths: Range<usize>) -> Vec<Val<'k>> {
         /// As the second byte of this float, a byte adds its own value.
         const BASE: f32 = 32768.0;
         let k = self.start.builder();
         let value = |depth: usize| {
-            let factor = |which: usize| match self.factor(fetched, 0, which) {
+            let factor = |which: usize| match self.factor(fetched, row, which) {
                 (outer, Some(multiples)) => outer * multiples[depth * self.parts() / SLAB].cast(DType::F32),
                 (factor, None) => factor,
             };
             let minimum = if self.layout.has_minimum { factor(1) } else { k.float(0.0) };
-            let raised = self.quad(fetched, 0, depth / 4).pick_bytes(BASE.to_bits(), 0x7404 | (depth as u32 % 4) << 4);
+            let raised =
+                self.quad(fetched, row, depth / 4).pick_bytes(BASE.to_bits(), 0x7404 | (depth as u32 % 4) << 4);
             let (raised, excess) = (raised.bitcast(DType::F32), BASE + self.offset() as f32);
             raised.mul_add(factor(0), factor(0).mul_add(k.float(-excess), minimum))
         };
-        (0..SLAB).map(value).collect()
+        depths.map(value).collect()
     }
 }
 
