@@ -101,7 +101,7 @@ impl Source for Paged {
             position += count;
         }
         let count = (shape.page_size - position % shape.page_size).min(BLOCK);
-        let is_last = positions.end % BLOCK > 0 || position >= self.problem.positions;
+        let is_last = !positions.end.is_multiple_of(BLOCK) || position >= self.problem.positions;
         space.ahead = [0, 1].map(|which| {
             let first = || (self.key(io, line, position) + which * shape.value_offset()) * dtype.size();
             if is_last { Ahead::default() } else { Ahead::new(pool.part(first(), count * shape.dim * dtype.size())) }

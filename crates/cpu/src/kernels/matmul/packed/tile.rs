@@ -2,6 +2,8 @@
 //!
 //! A group's products are summed as integers, four depths to an instruction with the left operand's quad broadcast, and
 //! are then scaled and added to float sums. Codes stay unsigned: the integer sums start from what their offset takes away.
+// Plain counted loops are what keeps every sum in a register.
+#![allow(clippy::needless_range_loop)]
 
 use fearless_simd::prelude::*;
 use tilewright_graph::DType;
