@@ -112,7 +112,11 @@ def check(label: str, name: str, prompts: list[str], arguments: argparse.Namespa
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     exact, half = load(torch.float32), load(torch.bfloat16)
-    results = []
+    turns = [{"role": role, "content": f"I am the {role}."} for role in ("user", "assistant", "user")]
+    command = [arguments.binary, "generate", name, "--device=cpu", "--input-file=-", "--max-tokens=0"]
+    laid_out = json.loads(subprocess.check_output(command, input=json.dumps({"messages": turns}), text=True))
+    results = [laid_out["prompt_ids"] == tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]]
+    print(f"{'ok  ' if results[0] else 'FAIL'} {label}, the ids of two turns")
     for prompt in prompts:
         ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
             "input_ids"

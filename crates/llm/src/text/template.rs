@@ -79,6 +79,8 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", super::json::tojson);
+    // Templates ask this of `tools`, and in Python none is not iterable.
+    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))

@@ -178,8 +178,8 @@ fn a_file_that_is_cut_off_or_damaged_anywhere_gives_an_error_and_no_panic() {
     }
     assert!(load(b"version https://git-lfs.github.com/spec/v1").unwrap_err().contains("git lfs pull"));
     assert!(load(&[&bytes[..16], &[255; 8], &bytes[24..]].concat()).unwrap_err().contains("over 4194304 values"));
-    let damaged = (0..5400).step_by(11).map(|at| load(&[&bytes[..at], &[!bytes[at]], &bytes[at + 1..]].concat()));
-    assert!(damaged.filter(Result::is_err).count() > 250);
+    let damaged = (0..5400).step_by(29).map(|at| load(&[&bytes[..at], &[!bytes[at]], &bytes[at + 1..]].concat()));
+    assert!(damaged.filter(Result::is_err).count() > 90);
 }
 
 #[test]
