@@ -24,8 +24,15 @@ mod kernels {}
 #[doc = include_str!("../../../docs/kernel-cache.md")]
 mod kernel_cache {}
 
+#[cfg(all(doctest, feature = "tasks"))]
+#[doc = include_str!("../../../docs/embeddings.md")]
+#[doc = include_str!("../../../docs/photos.md")]
+mod task_guides {}
+
 #[cfg(feature = "llm")]
 pub use tilewright_llm as llm;
 #[cfg(feature = "onnx")]
 pub use tilewright_onnx as onnx;
+#[cfg(feature = "tasks")]
+pub use tilewright_tasks as tasks;
 pub use tilewright_tensor::*;
