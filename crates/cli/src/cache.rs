@@ -19,7 +19,8 @@ pub enum Action {
 
 /// The disk cache, for commands that are pointless without one.
 pub fn required() -> Result<DiskCache> {
-    Ok(DiskCache::from_env().ok_or("there is no kernel cache: set TILEWRIGHT_CACHE_DIR, and TILEWRIGHT_CACHE_MIB not to 0")?)
+    Ok(DiskCache::from_env()
+        .ok_or("there is no kernel cache: set TILEWRIGHT_CACHE_DIR, and TILEWRIGHT_CACHE_MIB not to 0")?)
 }
 
 pub fn run(action: &Action, options: &Options, out: &mut impl Write) -> Result<()> {

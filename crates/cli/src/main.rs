@@ -1,8 +1,10 @@
 //! The `tilewright` command.
 
 mod bench;
+mod cache;
 mod chat;
 mod devices;
+mod embed;
 mod generate;
 mod inspect;
 mod language;
@@ -10,14 +12,17 @@ mod lines;
 mod onnx;
 mod options;
 mod perplexity;
+mod photos;
 mod run;
 mod sampling;
 mod tokenize;
+mod warmup;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
 
 use self::options::Options;
 
@@ -46,6 +51,15 @@ enum Command {
     /// Measure how well a model predicts a text
     #[command(after_help = "Example:\n  tilewright perplexity model.gguf --file book.txt")]
     Perplexity(perplexity::Arguments),
+    /// Turn texts into vectors
+    #[command(after_help = "Example:\n  tilewright embed Xenova/all-MiniLM-L6-v2 --text \"A cat sat.\"")]
+    Embed(embed::Arguments),
+    /// Say what photos show
+    #[command(after_help = "Example:\n  tilewright classify resnet50.onnx cat.jpg --labels imagenet.txt")]
+    Classify(photos::Classify),
+    /// Find objects in photos with a YOLOv8 or YOLO11 model
+    #[command(after_help = "Example:\n  tilewright detect yolo11n.onnx holiday/ --output-dir drawn/")]
+    Detect(photos::Detect),
     /// Run an ONNX model on NumPy arrays
     #[command(after_help = "Example:\n  tilewright run model.onnx --input images=photo.npy --output result.npz")]
     Run(run::Arguments),
@@ -57,21 +71,33 @@ enum Command {
     /// Time a language model's prefill and decoding, an ONNX model, or single ops
     #[command(after_help = "Example:\n  tilewright bench bench/models/llama-1b --random-weights --device cuda")]
     Bench(bench::Arguments),
+    /// Compile a model's GPU kernels ahead, into the kernel cache
+    #[command(after_help = "Example:\n  tilewright warmup HuggingFaceTB/SmolLM2-135M-Instruct --device cuda")]
+    Warmup(warmup::Arguments),
+    /// Show or empty the kernel cache
+    #[command(subcommand)]
+    Cache(cache::Action),
     /// List the devices, their measured rates, and why any cannot be used
     Devices,
 }
 
 fn main() -> ExitCode {
     let Cli { command, options } = Cli::parse();
+    start_log();
     let out = &mut std::io::stdout().lock();
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &options, out),
         Command::Chat(arguments) => chat::run(&arguments, &options, out),
         Command::Perplexity(arguments) => perplexity::run(&arguments, &options, out),
+        Command::Embed(arguments) => embed::run(&arguments, &options, out),
+        Command::Classify(arguments) => photos::classify(&arguments, &options, out),
+        Command::Detect(arguments) => photos::detect(&arguments, &options, out),
         Command::Run(arguments) => run::run(&arguments, &options, out),
         Command::Inspect(arguments) => inspect::run(&arguments, &options, out),
         Command::Tokenize(arguments) => tokenize::run(&arguments, &options, out),
         Command::Bench(arguments) => bench::run(&arguments, &options, out),
+        Command::Warmup(arguments) => warmup::run(&arguments, &options, out),
+        Command::Cache(action) => cache::run(&action, &options, out),
         Command::Devices => devices::run(&options, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {
@@ -83,6 +109,17 @@ fn main() -> ExitCode {
         }
         _ => ExitCode::SUCCESS,
     }
+}
+
+/// Logs to standard error, from the level in `TILEWRIGHT_LOG`.
+fn start_log() {
+    let name = std::env::var("TILEWRIGHT_LOG").ok().filter(|name| !name.is_empty());
+    let level = name.map_or(Ok(LevelFilter::WARN), |name| name.parse()).unwrap_or_else(|_| {
+        note("note: TILEWRIGHT_LOG is ignored; it takes off, error, warn, info, debug or trace");
+        LevelFilter::WARN
+    });
+    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr);
+    log.without_time().with_target(false).log_internal_errors(false).init();
 }
 
 /// Writes a line to standard error, which may be closed.

@@ -23,7 +23,12 @@ pub struct Inputs {
 }
 
 pub fn open(path: &Path, device: &Device, options: &Options, op_by_op: bool) -> Result<Model> {
-    Ok(Model::open(path, device, onnx::Options { precision: options.precision(), op_by_op })?)
+    Ok(Model::open(path, device, onnx::Options { op_by_op, ..self::options(options) })?)
+}
+
+/// How a model runs, as the command's options say.
+pub fn options(options: &Options) -> onnx::Options {
+    onnx::Options { precision: options.precision(), op_by_op: false }
 }
 
 /// The model's file, which is downloaded if need be.

@@ -37,7 +37,7 @@ pub fn pools_in_every_way(device: &Device) {
         (json!({ "pooling_mode": ["lasttoken"] }), [1.0, 0.0, 1.0, 1.0, 3.0, -4.0]),
         (json!({ "pooling_mode_max_tokens": true }), [1.0, 1.0, 1.0, 1.0, 3.0, 2.0]),
     ];
-    for folder in [[0, 0], [2, 5]].map(encoder) {
+    for folder in ["batch,length", "2,5"].map(encoder) {
         for (pooling, want) in &ways {
             configure(folder.path(), pooling.clone(), &[]);
             let embedder = load(folder.path(), device, EmbedOptions::default()).unwrap();
@@ -53,7 +53,7 @@ fn pooling_follows_the_config_and_ignores_padding() {
 
 #[test]
 fn a_text_gets_the_same_vector_in_any_company_and_on_any_thread() {
-    let (folder, device) = (encoder([0, 0]), Device::cpu().unwrap());
+    let (folder, device) = (encoder("batch,length"), Device::cpu().unwrap());
     let embedder = load(folder.path(), &device, EmbedOptions::default()).unwrap();
     assert!(embedder.assumes_pooling() && embedder.embed(&[""; 0]).unwrap().is_empty());
     let counts: Vec<_> = (0..300).map(|index| [index * 7 % 90, index * 5 % 13]).collect();
@@ -72,7 +72,7 @@ fn a_text_gets_the_same_vector_in_any_company_and_on_any_thread() {
 
 #[test]
 fn the_config_gives_the_limit_the_case_the_prompt_and_the_norm() {
-    let (folder, device) = (encoder([0, 0]), Device::cpu().unwrap());
+    let (folder, device) = (encoder("batch,length"), Device::cpu().unwrap());
     configure(folder.path(), json!({ "pooling_mode": "lasttoken" }), &["Normalize"]);
     write(folder.path(), "sentence_bert_config.json", json!({ "max_seq_length": 4, "do_lower_case": true }));
     write(
@@ -94,13 +94,13 @@ fn the_config_gives_the_limit_the_case_the_prompt_and_the_norm() {
 #[test]
 fn a_special_token_that_is_spelled_out_stays_text() {
     let options = EmbedOptions { pooling: Some(Pooling::Last), ..Default::default() };
-    let embedder = load(encoder([0, 0]).path(), &Device::cpu().unwrap(), options).unwrap();
+    let embedder = load(encoder("batch,length").path(), &Device::cpu().unwrap(), options).unwrap();
     assert_eq!(vectors(&embedder, &["[CLS]"]), [0.0, 0.0]);
 }
 
 #[test]
 fn what_cannot_be_embedded_rightly_is_refused() {
-    let (folder, device) = (encoder([1, 8]), Device::cpu().unwrap());
+    let (folder, device) = (encoder("1,8"), Device::cpu().unwrap());
     let open = |max_tokens| load(folder.path(), &device, EmbedOptions { max_tokens, ..Default::default() });
     assert_refused(open(Some(9)), "at most 8 tokens");
     assert_refused(open(Some(1)), "no room");

@@ -5,7 +5,7 @@ mod fixture;
 mod photos;
 mod vision;
 
-use tilewright_tensor::{Capabilities, Device};
+use tilewright_tensor::{Capabilities, DType, Device, Tensor};
 
 fn devices() -> [Device; 2] {
     [Device::cpu().unwrap(), Device::simulator(Capabilities::cuda(90, 4))]

@@ -77,7 +77,7 @@ fn a_model_for_something_else_is_refused() {
     let (device, pixels) = (Device::cpu().unwrap(), [0; 3 * 5000]);
     let frame = Frame::new(&pixels, 5000, 1).unwrap();
     let detect = |folder: &Path| load(folder, &device)?.detect(frame, &DetectOptions::default());
-    assert_refused(detect(encoder([0, 0]).path()), "not one float image");
+    assert_refused(detect(encoder("batch,length").path()), "not one float image");
     assert_refused(detect(classifier(&[]).path()), "[4 + classes, anchors]");
     assert_refused(detect(detector(&[("names", "{0: 'one'}")]).path()), "[4 + classes, anchors]");
     assert_refused(detect(detector(&[("task", "pose")]).path()), "`pose`");
