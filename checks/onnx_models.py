@@ -1,4 +1,4 @@
-"""Compares `tilewright run` with ONNX Runtime on whole models.
+"""Compares `tilewright run` with ONNX Runtime on whole models, and prints their relative errors.
 
 onnx_models.py BINARY FOLDER [NAME ...] [--device DEVICE] [--precision f16]
 
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +53,17 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want.astype(np.float64)))
 
 
-def spectral_error(got: Any, want: Any) -> float:
-    """The relative error of the magnitudes of short-time spectra, which phases do not change."""
+def knife_edges(name: str, nodes: Any) -> list[str]:
+    """The values whose last bits change a model's result by far more than rounding.
 
-    def spectra(samples: Any) -> Any:
-        frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), 1024)[::256]
-        return np.abs(np.fft.rfft(frames * np.hanning(1024)))
-
-    return relative_error(spectra(got), spectra(want))
-
-
-# A last bit moves an activation to the next of 256 levels, or the phase of Kokoro's source across the cut of an arc
-# tangent, so these two are held to twice what ONNX Runtime itself differs by when one weight changes in its last bits.
-SENSITIVE: dict[str, Callable[[Any, Any], float]] = {"minilm-int8": relative_error, "kokoro": spectral_error}
+    Such a bit moves an activation of the int8 model to the next of 256 levels. Kokoro takes the sine of phases of up
+    to 1e5 radians, and the angles of a spectrum that in unvoiced frames is all rounding. These models are cut there:
+    each value is compared, and both runtimes then go on from ONNX Runtime's.
+    """
+    if name == "minilm-int8":
+        return [node.input[0] for node in nodes if node.op_type == "DynamicQuantizeLinear"]
+    phases = [node.input[0] for node in nodes if node.op_type == "Sin" and "m_source" in node.name]
+    return phases + [node.output[0] for node in nodes if node.op_type == "STFT"]
 
 
 def tokens(batch: int, length: int, below: int) -> Feeds:
@@ -145,40 +143,49 @@ def files(name: str, folder: Path) -> Iterator[Path]:
             yield path
 
 
-def nudged(path: Path) -> bytes:
-    """The model with its small float weights changed by one part in a million."""
+def cut(name: str, path: Path, feeds: Feeds, copy: Path) -> Feeds:
+    """Writes a copy of a model in which its knife edges are outputs and new inputs, and returns all its inputs."""
     import onnx
 
     model = onnx.load(path)
-    for stored in model.graph.initializer:
-        if stored.data_type == onnx.TensorProto.FLOAT and len(stored.dims) == 1 and stored.dims[0] > 64:
-            stored.raw_data = (onnx.numpy_helper.to_array(stored) * np.float32(1 + 1e-6)).tobytes()
-            stored.ClearField("float_data")
-    return bytes(model.SerializeToString())
+    edges = list(dict.fromkeys(knife_edges(name, model.graph.node)))
+    model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(edge) for edge in edges)
+    values = onnxruntime.InferenceSession(model.SerializeToString()).run(edges, feeds)
+    for node in model.graph.node:
+        node.input[:] = [f"{each}/given" if each in edges else each for each in node.input]
+    given = {f"{edge}/given": value for edge, value in zip(edges, values, strict=True)}
+    model.graph.input.extend(onnx.helper.make_tensor_value_info(key, 1, value.shape) for key, value in given.items())
+    onnx.save(model, copy)
+    return feeds | given
+
+
+def error_of(command: list[str], path: Path, feeds: Feeds, scratch: Path) -> float:
+    """The largest relative error of an output; NaN if one holds NaN."""
+    session = onnxruntime.InferenceSession(path)
+    arguments = [*command, str(path), "--output", f"{scratch}/out.npz"]
+    for index, (key, value) in enumerate(feeds.items()):
+        np.save(f"{scratch}/{index}.npy", value)
+        arguments += ["--input", f"{key}={scratch}/{index}.npy"]
+    subprocess.run(arguments, stdout=subprocess.DEVNULL, check=True)
+    archive = np.load(f"{scratch}/out.npz")
+    pairs = zip((archive[output.name] for output in session.get_outputs()), session.run(None, feeds), strict=True)
+    return float(np.max([relative_error(got, want) if got.shape == want.shape else np.inf for got, want in pairs]))
 
 
 def check(name: str, path: Path, command: list[str], limit: float) -> bool:
-    session = onnxruntime.InferenceSession(path)
-    first = session.get_inputs()[0]
-    feeds = {first.name: rng.random(first.shape, np.float32)} if name in VISION else feeds_for(name, 3, 29)
-    wanted, measure = session.run(None, feeds), SENSITIVE.get(name, relative_error)
-    if name in SENSITIVE:
-        limit = max(limit, 2 * measure(onnxruntime.InferenceSession(nudged(path)).run(None, feeds)[0], wanted[0]))
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = [*command, str(path), "--output", f"{scratch}/out.npz"]
-        for index, (key, value) in enumerate(feeds.items()):
-            np.save(f"{scratch}/{index}.npy", value)
-            arguments += ["--input", f"{key}={scratch}/{index}.npy"]
-        if subprocess.run(arguments, stdout=subprocess.DEVNULL).returncode:
-            return False
-        archive = np.load(f"{scratch}/out.npz")
-        pairs = [(archive[output.name], want) for output, want in zip(session.get_outputs(), wanted, strict=True)]
-    error = np.max([measure(got, want) if got.shape == want.shape else np.inf for got, want in pairs])
-    label = name if name in HUB else path.stem
-    print(
-        f"{label:24} {measure.__name__} {error:.1e}, limit {limit:.1e}{'' if error <= limit else ' FAILED'}", flush=True
-    )
-    return bool(error <= limit)
+    if name in VISION:
+        [first] = onnxruntime.InferenceSession(path).get_inputs()
+        feeds = {first.name: rng.random(first.shape, np.float32)}
+    else:
+        feeds = feeds_for(name, 3, 29)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, note = Path(folder), ""
+        error = error_of(command, path, feeds, scratch)
+        if name in ["minilm-int8", "kokoro"] and np.isfinite(error):
+            note = f" when cut, {error:.1e} whole"
+            error = error_of(command, scratch / "cut.onnx", cut(name, path, feeds, scratch / "cut.onnx"), scratch)
+    print(f"{name if name in HUB else path.stem:24} {error:.1e}{note}{'' if error <= limit else ' FAILED'}", flush=True)
+    return error <= limit
 
 
 def main() -> None:

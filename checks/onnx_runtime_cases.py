@@ -125,6 +125,11 @@ def opsets() -> Iterator[Case]:
     yield node("GridSample", [image, floats(2, 3, 3, 2)], 16, mode="bicubic", padding_mode="reflection")
     yield node("DFT", [floats(2, 6, 5, 1)], 17)
     yield node("DFT", [floats(2, 6, 5, 2)], 20)
+    # A silent frame of a vocoder, which divides the parts of a spectrum that is zero but for rounding.
+    body = """step = Constant<value_int=5>() w = Constant<value_floats=%s>() s = STFT(x, step, w)
+        re, im = Split<axis=3>(s) d = Div(im, re) y = IsNaN(d)"""
+    hann = (0.5 - 0.5 * np.cos(np.arange(20) * np.pi / 10)).astype(np.float32)
+    yield text("silence", body % hann.tolist(), x=np.full((1, 400, 1), np.tanh(-0.02945026), np.float32))
     yield node("HammingWindow", [np.array(9)], 17)
     yield node("ConvTranspose", [image, weights(4, 2, 3, 3)], 11, strides=[2, 2], output_shape=[10, 12])
     window: dict[str, Any] = {"kernel_shape": [5] * 3, "strides": [3] * 3, "dilations": [2] * 3, "ceil_mode": 1}
@@ -160,6 +165,12 @@ def quantised() -> Iterator[Case]:
     scales, zeros = Stored(abs(floats(5)) / 100), Stored(codes(np.int8, 5) // 16)
     yield node("MatMulInteger", [a, Stored(codes(np.uint8, 600, 5)), zero, np.uint8(3)])
     yield node("ConvInteger", [codes(np.uint8, 1, 64, 5, 5), Stored(codes(np.uint8, 4, 64, 3, 3)), zero], pads=[1] * 4)
+    image, filters = codes(np.uint8, 1, 64, 9, 9), Stored(codes(np.int8, 16, 64, 3, 3) // 2)
+    channels = [Stored(abs(floats(16)) / 100), Stored(np.zeros(16, np.int8)), f32(0.3), zero, Stored(i32(range(16)))]
+    yield node("QLinearConv", [image, scale, zero, filters, *channels], atol=1, pads=[1] * 4)
+    body = "q, s, z = DynamicQuantizeLinear(x) k, t, u = DynamicQuantizeLinear(w) "
+    body += "c = ConvInteger<strides=[2,1]>(q, k, z, u) f = Cast<to=1>(c) g = Mul(f, s) y = Mul(g, t)"
+    yield text("dynamic", body, x=floats(1, 3, 6, 6), w=floats(4, 3, 3, 3))
     yield node("ms.MatMulIntegerToFloat", [a, b, scale, scales, zero, zeros, weights(5)])
     yield node("ms.DynamicQuantizeMatMul", [floats(3, 600), b, scales, zeros, weights(5)])
     yield node("ms.QGemm", [a[0], scale, zero, b, scales, zeros, Stored(i32(range(5)))], alpha=0.5)
@@ -176,6 +187,8 @@ def quantised() -> Iterator[Case]:
         points = Stored(codes(np.uint8, 5, (3 * bits + 7) // 8)) if has_zeros else None
         sizes = {"K": depth, "N": 5, "bits": bits, "block_size": 32}
         yield node("ms.MatMulNBits", [floats(2, 3, depth), *packed, points, None, weights(5)], **sizes)  # type: ignore[arg-type]
+        # Each runtime rounds the activations to 8 bits in its own way.
+        yield node("ms.MatMulNBits", [floats(2, 3, depth), *packed, points], atol=0.1, accuracy_level=4, **sizes)  # type: ignore[arg-type]
     table = [Stored(codes(np.uint8, 7, 32)), np.array([[6, 0, 3]]), weights(7, 4)]
     yield node("ms.GatherBlockQuantized", table, block_size=16)
     yield node("ms.GatherBlockQuantized", [*table, Stored(codes(np.uint8, 7, 2))], block_size=16)
@@ -230,6 +243,10 @@ def decomposed() -> Iterator[Case]:
     for (left, right, mask), (axis, opset) in itertools.product(shapes, [(-1, 13), (-2, 13), (1, 11)]):
         feeds = {"q": floats(*left, 5, 8), "k": floats(*right, 8, 6), "v": floats(*right, 6, 7), "m": floats(*mask)}
         yield text("attention", scores + f"w = Softmax<axis={axis}>(s) y = MatMul(w, v)", opset, **feeds)
+    # Left padding hides every key from the first queries, by adding the lowest f32.
+    lowest = np.where(np.tri(96) * (np.arange(96) > 9) > 0, 0, np.finfo(np.float32).min).astype(np.float32)
+    feeds = {"q": floats(1, 2, 96, 32), "k": floats(1, 2, 32, 96), "v": floats(1, 2, 96, 32), "m": lowest}
+    yield text("attention", scores + "w = Softmax(s) y = MatMul(w, v)", 13, **feeds)
     body = """one = Constant<value_float=1.0>() go = Constant<value=bool{1}>()
         last, y = Loop(n, go, x) <body = b (int64 i, bool c, float[3] s) => (bool more, float[3] t, float[3] u) {
             h = Sin(s) t = Add(h, one) u = Mul(t, x) more = Identity(c) }>"""

@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use tilewright_graph::{ALIGNMENT, Buffer, Engine, Executable, Place, Plan, Replay, Result, Work};
@@ -12,7 +14,7 @@ use crate::pool::Pool;
 pub struct Compiled {
     context: Arc<Context>,
     plan: Arc<Plan>,
-    kernels: Vec<Box<dyn Kernel>>,
+    kernels: Vec<Arc<dyn Kernel>>,
     /// For each phase, its step and its number within the step; and how many tasks it has.
     phases: Vec<(usize, usize)>,
     tasks: Vec<usize>,
@@ -30,8 +32,18 @@ struct Frame {
 
 impl Compiled {
     pub fn new(context: Arc<Context>, plan: Arc<Plan>) -> Result<Compiled> {
-        let kernels = plan.steps.iter().map(|step| kernels::choose(&plan, step, context.isa, context.threads));
-        let kernels: Vec<_> = kernels.collect::<Result<_>>()?;
+        // Equal work, as in the layers of a model, shares one kernel.
+        let (mut kernels, mut known) = (Vec::<Arc<dyn Kernel>>::with_capacity(plan.steps.len()), HashMap::new());
+        for step in &plan.steps {
+            let roles = Vec::from_iter(step.inputs.iter().map(|&value| plan.values[value].role));
+            let kernel = match known.entry((&step.work, roles)) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    entry.insert(kernels::choose(&plan, step, context.isa, context.threads)?.into())
+                }
+            };
+            kernels.push(Arc::clone(kernel));
+        }
         let (mut phases, mut tasks) = (Vec::new(), Vec::new());
         for (step, kernel) in kernels.iter().enumerate() {
             for (phase, count) in kernel.phases().into_iter().enumerate().filter(|&(_, count)| count > 0) {

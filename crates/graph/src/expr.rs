@@ -1,7 +1,5 @@
 use std::fmt;
 
-use rustc_hash::FxHashMap;
-
 use crate::{BinaryOp, DType, ReduceOp, UnaryOp, View};
 
 /// A term's index in its expression.
@@ -228,23 +226,24 @@ impl fmt::Display for Expr {
 /// Builds an expression in which no term stands twice.
 pub(crate) struct ExprBuilder {
     pub expr: Expr,
-    known: FxHashMap<Term, TermId>,
 }
 
 impl ExprBuilder {
     /// An empty expression over `dims`; a scalar is one row of one.
     pub fn new(dims: &[usize]) -> Self {
         let dims = if dims.is_empty() { vec![1] } else { dims.to_vec() };
-        ExprBuilder { expr: Expr { dims, terms: Vec::new() }, known: FxHashMap::default() }
+        ExprBuilder { expr: Expr { dims, terms: Vec::with_capacity(8) } }
     }
 
     pub fn push(&mut self, mut op: TermOp, dtype: DType) -> TermId {
         if let Some(view) = op.view_mut() {
             view.strides.resize(self.expr.dims.len(), 0);
         }
-        *self.known.entry(Term { op, dtype }).or_insert_with_key(|term| {
-            self.expr.terms.push(term.clone());
-            self.expr.terms.len() - 1
+        // Expressions are short, so a search is quicker than a table.
+        let (term, terms) = (Term { op, dtype }, &mut self.expr.terms);
+        terms.iter().position(|known| *known == term).unwrap_or_else(|| {
+            terms.push(term);
+            terms.len() - 1
         })
     }
 

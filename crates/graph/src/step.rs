@@ -175,6 +175,9 @@ impl Work {
 
     /// Visits every reference to an input.
     pub(crate) fn for_each_input(&mut self, mut visit: impl FnMut(&mut usize)) {
+        if let Work::Map(map) = self {
+            return map.expr.inputs_mut().for_each(visit);
+        }
         self.exprs_mut().into_iter().flat_map(Expr::inputs_mut).for_each(&mut visit);
         if let Work::PagedAttention(a) = self {
             [&mut a.pool, &mut a.tables, &mut a.sequences, &mut a.positions].into_iter().for_each(visit);

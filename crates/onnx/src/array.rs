@@ -9,8 +9,10 @@ use crate::invalid;
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 64;
-/// Values of up to this many elements that do not depend on the inputs' elements are worked out on the host.
+/// The host keeps the elements of up to this many integers.
 pub const SMALL: usize = 64;
+/// A value of up to this many elements that comes from shapes is worked out on the host, as a shape would be.
+pub const SHAPE_SIZED: usize = 4;
 
 /// What a value depends on. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,7 +91,7 @@ impl Array {
 
     /// Ready to be an operand in a plan: a folded value becomes a weight, and a small one is worked out.
     pub fn settled(self, host: &Device) -> Result<Array> {
-        let is_small = self.origin == Origin::Shapes && self.tensor.count() <= SMALL;
+        let is_small = self.origin == Origin::Shapes && self.tensor.count() <= SHAPE_SIZED;
         if matches!(self.known, Known::Nothing) && (is_small || self.origin == Origin::Folded) {
             let value = Array::of_value(self.tensor.to(host)?, self.origin)?;
             return Ok(Array { is_narrowed: self.is_narrowed, ..value });

@@ -13,6 +13,7 @@ use crate::{import, invalid};
 pub struct Context {
     /// Where constants and shapes are worked out.
     pub host: Device,
+    pub is_for_gpu: bool,
     pub precision: Option<DType>,
 }
 
@@ -107,13 +108,17 @@ impl Call<'_> {
         number.map(|number| Ok(self.context.meant(import::dtype(number)?))).transpose()
     }
 
-    /// A tensor that `make` builds from these inputs alone. If they come from the file it is computed once, as a weight.
+    /// Whether the file alone decides these inputs.
+    pub fn are_fixed(&self, inputs: &[usize]) -> bool {
+        inputs.iter().filter_map(|&index| self.array(index)).all(|array| array.origin <= Origin::Folded)
+    }
+
+    /// A tensor that `make` builds from these inputs alone. If they are fixed it is computed once, as a weight.
     pub fn weight(&self, from: &[usize], make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        if from.iter().filter_map(|&index| self.array(index)).any(|array| array.origin > Origin::Folded) {
+        if !self.are_fixed(from) {
             return make();
         }
-        let made = self.prepared.get_or_init(|| Ok(Some(make()?.to(&self.context.host)?.into_weight()))).clone()?;
-        made.ok_or_else(|| invalid!("its weights were not prepared"))
+        self.prepared.get_or_init(|| Ok(make()?.to(&self.context.host)?.into_weight())).clone()
     }
 }
 

@@ -35,7 +35,9 @@ pub struct Node {
     /// The values that no later node reads.
     pub drops: SmallVec<[Id; 2]>,
     /// Weights in the form that its operator wants, which all plans share.
-    pub prepared: OnceLock<Result<Option<Tensor>>>,
+    pub prepared: OnceLock<Result<Tensor>>,
+    /// A product's weight in half precision, if it fits.
+    pub narrowed: OnceLock<Result<Option<Tensor>>>,
 }
 
 pub enum Attribute {
@@ -48,8 +50,8 @@ pub enum Attribute {
 
 impl Node {
     pub fn new(op: &'static Operator, name: String, opset: i64) -> Node {
-        let (inputs, outputs, drops) = Default::default();
-        Node { op, name, opset, inputs, outputs, attributes: Vec::new(), drops, prepared: OnceLock::new() }
+        let (inputs, outputs, drops, prepared, narrowed) = Default::default();
+        Node { op, name, opset, inputs, outputs, attributes: Vec::new(), drops, prepared, narrowed }
     }
 
     pub fn input(&self, index: usize) -> Option<Id> {

@@ -36,7 +36,7 @@ pub struct Summary {
 impl Summary {
     /// Reads a file, even one that cannot be run.
     pub fn read(path: impl AsRef<Path>) -> Result<Summary> {
-        Ok(import::read(path.as_ref(), &Context { host: Device::cpu()?, precision: None })?.summary)
+        Ok(import::read(path.as_ref(), &Context { host: Device::cpu()?, is_for_gpu: false, precision: None })?.summary)
     }
 }
 

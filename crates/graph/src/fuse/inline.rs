@@ -15,15 +15,13 @@ impl Fuser<'_> {
             if !self.is_internal(value) || self.readers[value].len() > 1 && !is_free {
                 continue;
             }
-            let map = map.clone();
-            for reader in self.readers[value].clone() {
-                if let Some(work) =
-                    self.work(reader).filter(|work| accepts(&map, work)).and_then(|w| absorb(w, value, &map))
-                {
-                    let mut draft = self.take(reader);
-                    draft.work = work;
-                    self.put(reader, draft);
-                }
+            let absorbed = |&reader: &usize| {
+                Some((reader, absorb(self.work(reader).filter(|work| accepts(map, work))?, value, map)?))
+            };
+            for (reader, work) in Vec::from_iter(self.readers[value].iter().filter_map(absorbed)) {
+                let mut draft = self.take(reader);
+                draft.work = work;
+                self.put(reader, draft);
             }
             if self.readers[value].is_empty() {
                 self.take(at);
@@ -34,6 +32,11 @@ impl Fuser<'_> {
 
 /// `reader` computing `map` itself in place of every load of `value`, if its kind of step can.
 fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
+    if let Work::Map(Map { expr, per_row }) = reader
+        && !map.per_row
+    {
+        return Some(Work::Map(Map { expr: substitute(expr, value, map)?, per_row: *per_row }));
+    }
     let mut work = reader.clone();
     let into = |expr: &mut Expr| substitute(expr, value, map).map(|fused| *expr = fused);
     match &mut work {

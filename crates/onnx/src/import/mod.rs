@@ -23,6 +23,8 @@ use crate::{Dim, Port, Summary, invalid, walk};
 /// The most nodes, and the deepest nesting of graphs and functions together, once functions are inlined.
 const MAX_NODES: usize = 500_000;
 const MAX_DEPTH: usize = 64;
+/// Work on more elements waits for a run, so that opening is quick whatever the file holds.
+const MAX_FOLDED: usize = 1 << 30;
 const STANDARD: &str = "ai.onnx";
 /// The attributes that name an element type.
 const TYPE_ATTRIBUTES: [&str; 4] = ["to", "dtype", "output_dtype", "output_datatype"];
@@ -307,8 +309,9 @@ impl<'a> Importer<'a> {
     /// Folds a node, or adds it. One that fails is left for a run to report, since no run may reach it.
     fn add(&mut self, node: Node, nodes: &mut Vec<Node>) {
         let (op, facts) = (node.op, &self.facts);
+        let is_foldable = |id: Id| facts[id].constant.as_ref().is_some_and(|array| array.tensor.count() <= MAX_FOLDED);
         let is_pure = op.class != Class::Random && !matches!(op.run, Run::Control(_));
-        if is_pure && self.summary.unsupported.is_empty() && node.reads().all(|id| facts[id].constant.is_some()) {
+        if is_pure && self.summary.unsupported.is_empty() && node.reads().all(is_foldable) {
             let inputs = node.inputs.iter().map(|id| id.and_then(|id| facts[id].constant.clone())).collect();
             if let Ok(arrays) = walk::apply(&mut Call { node: &node, inputs, context: self.context, key: None }, true) {
                 for (id, array) in node.outputs.iter().zip(arrays).filter_map(|(id, array)| id.zip(Some(array))) {

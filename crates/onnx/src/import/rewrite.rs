@@ -47,7 +47,7 @@ const RULES: &[(&str, Rule)] = &[
     ),
     ("MatMul(p:Where(IsNaN(s), 0, s:Softmax(scores)) | p:Cast(s:Softmax(scores)) | p:Softmax(scores), v)", attention),
     ("BatchNormalization(conv:Conv(x, #w, ..), #scale, #shift, #mean, #variance)", batch_norm),
-    ("cast:Cast(product:MatMulInteger(..))", float_product),
+    ("Cast(product:MatMulInteger(..) | product:ConvInteger(..))", float_product),
 ];
 
 /// What attention's softmax reads.
@@ -200,7 +200,7 @@ fn batch_norm(m: &Match) -> Option<Replacement> {
 /// A product of integers that is only wanted as f32 need not be exact beyond f32.
 fn float_product(m: &Match) -> Option<Replacement> {
     let product = m.private("product").filter(|_| m.root.maybe_int("to") == Some(1))?;
-    let mut made = m.node("tilewright.MatMulIntegerAsFloat", &[])?;
+    let mut made = m.node(&format!("tilewright.{}AsFloat", product.op.name), &[])?.like(product);
     made.node.inputs = product.inputs.clone();
     Some(made)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tilewright_tensor::{DType, Result, Tensor, ensure};
 
 use super::{Operator, control};
-use crate::array::{Array, Item, Origin, position, size};
+use crate::array::{Array, Item, Known, Origin, position, size};
 use crate::graph::{Graph, Id, Node};
 use crate::walk::Walk;
 use crate::{Dim, Port, invalid};
@@ -57,7 +57,14 @@ impl Rounds {
             self.collect(walk)?;
         }
         let inputs = before.into_iter().chain(self.carried.iter().map(|&id| walk.take(id))).chain(after).collect();
-        let mut ids = walk.graph(body, inputs)?.into_iter().map(|item| walk.hold(item));
+        let mut outputs = walk.graph(body, inputs)?;
+        // A cut leaves out what does not depend on the inputs, so each later plan would repeat all earlier rounds.
+        for item in &outputs[..self.carried.len()] {
+            if let Item::Array(Array { tensor, origin: Origin::Shapes, known: Known::Nothing, .. }) = item {
+                tensor.to(&walk.context().host)?;
+            }
+        }
+        let mut ids = outputs.drain(..).map(|item| walk.hold(item));
         self.carried.iter_mut().zip(&mut ids).for_each(|(id, next)| *id = next);
         self.recent.iter_mut().zip(ids).for_each(|(list, id)| list.push(id));
         Ok(())

@@ -5,6 +5,9 @@ use tilewright_tensor::DType;
 use super::shape::{measured, slice_range};
 use crate::array::{Array, Origin, SMALL, position};
 use crate::call::Call;
+use crate::graph::Attribute;
+
+const MAX_COUNT: i64 = SMALL as i64;
 
 /// An element of a result, from a way to get the element at its place in each input.
 type Elementwise<'a> = &'a dyn Fn(&dyn Fn(usize) -> i64) -> Option<i64>;
@@ -17,6 +20,12 @@ pub fn fold(c: &Call, origin: Origin) -> Option<Array> {
     };
     if c.op.name == "Shape" {
         return made(DType::I64, true, measured(c));
+    }
+    if let ("ConstantOfShape", Some(Attribute::Array(value))) = (c.op.name, c.attribute("value"))
+        && let (DType::I64, Some(&[value])) = (value.tensor.dtype(), value.known_ints())
+        && let &[count @ 0..=MAX_COUNT] = c.array(0)?.known_ints()?
+    {
+        return made(DType::I64, true, vec![value; count as usize]);
     }
     let is_plain = |array: &Array| array.tensor.rank() <= 1 && matches!(array.tensor.dtype(), DType::I64 | DType::Bool);
     if !c.inputs.iter().flatten().all(|array| array.known_ints().is_some() && is_plain(array)) {

@@ -11,9 +11,9 @@ use crate::invalid;
 const MAX_DETERMINANT: usize = 1024;
 
 pub const OPERATORS: &[Operator] = &[
-    one("MatMul", 2, |c| Ok(c[0].matmul(&c[1]))).is(Product),
-    one("Gemm", 2, |c| Ok(gemm(c, &c[0], &c[1], c.optional(2)))).is(Product),
-    one("com.microsoft.FusedMatMul", 2, |c| Ok(gemm(c, &c[0], &c[1], None)))
+    one("MatMul", 2, |c| Ok(c[0].matmul(&right(c)?))).is(Product),
+    one("Gemm", 2, |c| Ok(gemm(c, &c[0], &right(c)?, c.optional(2)))).is(Product),
+    one("com.microsoft.FusedMatMul", 2, |c| Ok(gemm(c, &c[0], &right(c)?, None)))
         .is(Product)
         .refusing(|node| (node.flag("transBatchA") || node.flag("transBatchB")).then_some("transposed batches")),
     one("Einsum", 1, |c| {
@@ -23,6 +23,14 @@ pub const OPERATORS: &[Operator] = &[
     one("GroupedMatMul", 3, grouped),
     one("Det", 1, determinant),
 ];
+
+/// The right factor. A GPU reads a weight fastest with each column's values side by side; the CPU packs it anyway.
+fn right(c: &Call) -> Result<Tensor> {
+    if !c.context.is_for_gpu || c.flag("transB") || c[1].rank() != 2 {
+        return Ok(c[1].clone());
+    }
+    Ok(c.weight(&[1], || Ok(c[1].transpose(0, 1)))?.transpose(0, 1))
+}
 
 fn turned(c: &Call, x: &Tensor, flag: &str) -> Tensor {
     if c.flag(flag) && x.rank() > 1 { x.transpose(-1, -2) } else { x.clone() }

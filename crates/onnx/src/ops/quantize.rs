@@ -12,6 +12,8 @@ use crate::invalid;
 
 /// This many products of two differences of bytes add up to less than 2²⁴.
 const EXACT_DEPTH: usize = 256;
+/// Far deeper products would pass what an i32 holds.
+const MAX_DEPTH: usize = 1 << 24;
 
 pub const OPERATORS: &[Operator] = &[
     one("QuantizeLinear", 2, quantize_linear),
@@ -25,10 +27,11 @@ pub const OPERATORS: &[Operator] = &[
         let sums = exact_product(&rows_less(c, 0, 2), &weights_less(c, 3, 5)?)?;
         Ok(rounded(&(sums * (by_row(&wide(&c[1])) * &c[4] / &c[6])), &c[7]))
     }),
-    one("ConvInteger", 2, |c| exact_convolution(c, [0, 2], [1, 3])),
+    one("ConvInteger", 2, |c| convolution(c, [0, 2], [1, 3], DType::I32)),
+    one("tilewright.ConvIntegerAsFloat", 2, |c| convolution(c, [0, 2], [1, 3], DType::F32)),
     one("QLinearConv", 8, |c| {
         let each = |x: &Tensor| along(x, 1, c[0].rank());
-        let sums = plus(exact_convolution(c, [0, 2], [3, 5])?, c.optional(8).map(each).as_ref());
+        let sums = plus(convolution(c, [0, 2], [3, 5], DType::F32)?, c.optional(8).map(each).as_ref());
         Ok(rounded(&(sums * (&c[1] * each(&c[4]) / &c[6])), &c[7]))
     }),
     one("com.microsoft.MatMulIntegerToFloat", 4, |c| {
@@ -139,24 +142,23 @@ fn weights_less(c: &Call, codes: usize, zero: usize) -> Result<Tensor> {
     c.weight(&[codes, zero], || Ok(less(&c[codes], c.optional(zero)).cast(DType::BF16)))
 }
 
-/// The i32 sum of what `part` gives for runs of `0..depth`.
-fn in_runs(depth: usize, run: usize, part: impl Fn(std::ops::Range<usize>) -> Result<Tensor>) -> Result<Tensor> {
-    let part = |start: usize| Ok(part(start..depth.min(start + run))?.cast(DType::I32));
-    (run..depth).step_by(run).try_fold(part(0)?, |sum, start| Ok(sum + part(start)?))
-}
-
+/// The i32 product, as the sum of those over runs of the depth.
 fn exact_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     a.matmul(b).check()?;
-    let axis = if b.rank() == 1 { 0 } else { -2 };
-    in_runs(a.shape()[a.rank() - 1], EXACT_DEPTH, |run| Ok(a.slice(-1, run.clone()).matmul(&b.slice(axis, run))))
+    let (depth, axis) = (a.shape()[a.rank() - 1], if b.rank() == 1 { 0 } else { -2 });
+    ensure!(depth <= MAX_DEPTH, "it takes a depth of up to {MAX_DEPTH}, not {depth}");
+    let part = |start: usize| {
+        let run = start..depth.min(start + EXACT_DEPTH);
+        a.slice(-1, run.clone()).matmul(&b.slice(axis, run)).cast(DType::I32)
+    };
+    Ok((EXACT_DEPTH..depth).step_by(EXACT_DEPTH).fold(part(0), |sum, start| sum + part(start)))
 }
 
-/// The convolution of the codes at these inputs, each less its zero point. Fast forms of a convolution are not exact
-/// in f32, so this is a product with the windows.
-fn exact_convolution(c: &Call, [x, x_zero]: [usize; 2], [w, w_zero]: [usize; 2]) -> Result<Tensor> {
+/// The convolution of the codes at these inputs, each less its zero point. In i32 it is exact, and in f32 it is fast.
+fn convolution(c: &Call, [x, x_zero]: [usize; 2], [w, w_zero]: [usize; 2], dtype: DType) -> Result<Tensor> {
     let zero = c.optional(w_zero).map(|zero| along(zero, 0, c[w].rank()));
-    let weights = c.weight(&[w, w_zero], || Ok(less(&c[w], zero.as_ref()).cast(DType::I32)))?;
-    convolve(c, &less(&c[x], c.optional(x_zero)).cast(DType::I32), &weights, None)
+    let weights = c.weight(&[w, w_zero], || Ok(less(&c[w], zero.as_ref()).cast(dtype)))?;
+    Ok(convolve(c, &less(&c[x], c.optional(x_zero)).cast(dtype), &weights, None)?.round())
 }
 
 /// The numbers of `bits` each in the bytes along the last axis, lowest first.
@@ -172,17 +174,22 @@ fn from_blocks(codes: &Tensor, block: usize, scales: &Tensor, zeros: &Tensor) ->
 
 fn few_bits(c: &Call) -> Result<Tensor> {
     let (depth, columns, block, bits) = (c.count("K")?, c.count("N")?, c.count("block_size")?, c.count_or("bits", 4)?);
-    let weights = c.weight(&[1, 2, 3], || {
-        let rows = |x: &Tensor| x.reshape([columns, INFER]);
-        let zeros = match c.optional(3) {
-            Some(zeros) if zeros.dtype() == DType::U8 => unpacked(&rows(zeros), bits).slice(1, ..depth.div_ceil(block)),
-            Some(zeros) => rows(zeros),
-            None => rows(&c[2]).full_like(1 << (bits - 1)),
-        };
-        let all = from_blocks(&unpacked(&rows(&c[1]), bits), block, &rows(&c[2]), &zeros);
-        Ok(all.slice(1, ..depth).cast(c[2].dtype()))
-    })?;
-    Ok(plus(c[0].linear(&weights), c.optional(5)))
+    let rows = |x: &Tensor| x.reshape([columns, INFER]);
+    let zeros = || match c.optional(3) {
+        Some(zeros) if zeros.dtype() == DType::U8 => unpacked(&rows(zeros), bits).slice(1, ..depth.div_ceil(block)),
+        Some(zeros) => rows(zeros),
+        None => rows(&c[2]).full_like(1 << (bits - 1)),
+    };
+    // This level allows activations of 8 bits, which is what products with packed weights use.
+    let stays_packed = c.int("accuracy_level", 0) == 4 && bits > 2 && block % 32 == 0 && depth % block == 0;
+    let weights = if stays_packed && c.are_fixed(&[1, 2, 3]) {
+        let pack = || Ok(Tensor::from_affine(&rows(&c[1]), &rows(&c[2]), &(-wide(&zeros()) * rows(&c[2])), bits));
+        c.prepared.get_or_init(pack).clone()?
+    } else {
+        let all = || from_blocks(&unpacked(&rows(&c[1]), bits), block, &rows(&c[2]), &zeros());
+        c.weight(&[1, 2, 3], || Ok(all().slice(1, ..depth).cast(c[2].dtype())))?
+    };
+    Ok(plus(c[0].linear(&weights), c.optional(5)).cast(c[0].dtype()))
 }
 
 /// Only the rows that are asked for are widened.

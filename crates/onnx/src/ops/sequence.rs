@@ -23,14 +23,14 @@ pub const OPERATORS: &[Operator] = &[
         Ok(vec![Item::Array(item.sequence()?[position(at, item.arrays().len())?].clone())])
     }),
     control("SequenceInsert", 2, |walk, node| {
-        let (at, mut arrays) = (place(walk, node, 2)?, walk.input(node, 0)?.sequence()?.to_vec());
+        let (at, mut arrays) = (place(walk, node, 2)?, owned(walk, node)?);
         let at =
             at.filter(|&at| at != arrays.len() as i64).map_or(Ok(arrays.len()), |at| position(at, arrays.len()))?;
         arrays.insert(at, walk.input(node, 1)?.array()?.clone());
         list(arrays)
     }),
     control("SequenceErase", 1, |walk, node| {
-        let (at, mut arrays) = (place(walk, node, 1)?, walk.input(node, 0)?.sequence()?.to_vec());
+        let (at, mut arrays) = (place(walk, node, 1)?, owned(walk, node)?);
         arrays.remove(position(at.unwrap_or(-1), arrays.len())?);
         list(arrays)
     }),
@@ -55,6 +55,13 @@ pub const OPERATORS: &[Operator] = &[
 
 fn list(arrays: Vec<Array>) -> Result<Vec<Item>> {
     Ok(vec![Item::Sequence(Arc::new(arrays))])
+}
+
+/// The first input, which is not copied if no later node reads it.
+fn owned(walk: &mut Walk, node: &Node) -> Result<Vec<Array>> {
+    let arrays = walk.input(node, 0)?.sequence()?.clone();
+    node.input(0).filter(|id| node.drops.contains(id)).map(|id| walk.take(id));
+    Ok(Arc::unwrap_or_clone(arrays))
 }
 
 fn known(dtype: DType, value: i64) -> Result<Vec<Item>> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tilewright_tensor::{DType, INFER, Result, Scalar, Tensor, ensure};
 
-use super::Class::{Move, View};
+use super::Class::{Move, Plain, View};
 use super::{Operator, many, one};
 use crate::array::{position, size, sizes};
 use crate::call::{Call, dims};
@@ -60,7 +60,7 @@ pub const OPERATORS: &[Operator] = &[
     })
     .is(Move)
     .reading(&[1]),
-    one("Pad", 1, pad).is(Move).reading(&[1, 3]),
+    one("Pad", 1, pad).is(Plain).reading(&[1, 3]),
     one("CenterCropPad", 2, center).is(Move).reading(&[1]),
     one("Trilu", 1, |c| {
         let diagonal = c.scalar(1)?.unwrap_or(0) as isize;

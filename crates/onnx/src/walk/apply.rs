@@ -3,7 +3,7 @@
 use tilewright_tensor::{DType, Result, ensure};
 
 use super::precision;
-use crate::array::{Array, Known, MAX_RANK, Origin, SMALL};
+use crate::array::{Array, Known, MAX_RANK, Origin, SHAPE_SIZED, SMALL};
 use crate::call::Call;
 use crate::ops::{self, Class, Run};
 
@@ -51,7 +51,9 @@ pub fn apply(call: &mut Call, is_folding: bool) -> Result<Vec<Array>> {
             Origin::Stored | Origin::Folded if is_index || tensor.count() == 1 => {
                 Array::of_value(tensor.to(host)?, origin)?
             }
-            Origin::Shapes if is_index || has_double => Array::of_value(tensor.to(host)?, origin)?,
+            Origin::Shapes if is_index && tensor.count() <= SHAPE_SIZED || has_double => {
+                Array::of_value(tensor.to(host)?, origin)?
+            }
             _ => Array { known: input.cloned().unwrap_or(Known::Nothing), ..Array::new(tensor, origin) },
         };
         arrays.push(narrowing.finish(array));

@@ -137,7 +137,7 @@ impl<'a> Walk<'a> {
 
     /// Says whether the next work has f64, which only the CPU has. Returns whether that took a cut.
     pub fn place(&mut self, is_double: bool, node: &Node) -> Result<bool> {
-        let needs_host = is_double && self.model.device != self.context().host;
+        let needs_host = is_double && self.context().is_for_gpu;
         if needs_host == self.is_on_host {
             return Ok(false);
         }

@@ -70,7 +70,7 @@ pub fn choose(call: &mut Call, origin: Origin) -> Result<Narrowing> {
 fn narrow_factors(call: &mut Call, half: DType) -> Result<bool> {
     let [Some(left), Some(right), ..] = &mut call.inputs[..] else { return Ok(false) };
     if right.origin <= Origin::Folded {
-        let narrowed = call.node.prepared.get_or_init(|| {
+        let narrowed = call.node.narrowed.get_or_init(|| {
             let (host, size) = (&call.context.host, right.tensor.count());
             let is_deep = size >= MIN_DEPTH * right.tensor.shape().iter().max().unwrap_or(&1);
             let fits = is_deep && fits(largest(right, host)?, half, SMALLEST_F16);

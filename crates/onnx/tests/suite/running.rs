@@ -93,6 +93,15 @@ fn a_loop_ends_when_its_values_say_so() {
 }
 
 #[test]
+fn half_precision_keeps_a_large_padding_value() {
+    let constants =
+        [stored("w", Tensor::ones(DType::F32, [4, 4])), stored("p", [0i64, 1, 0, 0]), stored("v", [1e9f32])];
+    let file = model(&graph("x -> y", "m = MatMul(x,w); y = Pad(m,p,v)").parts(5, constants), 13);
+    let model = open(&file, &Device::cpu().unwrap(), Options { precision: Some(DType::F16), op_by_op: false }).unwrap();
+    assert_eq!(first(&model, &[Tensor::ones(DType::F32, [1, 4])]), [1e9, 4.0, 4.0, 4.0, 4.0]);
+}
+
+#[test]
 fn f64_runs_on_the_cpu_between_plans_on_a_gpu() {
     let nodes = "a = Neg(x); b = Cast(a) to=11; c = Mul(b,b); d = Cast(c) to=1; y = Add(d,a)";
     let model = open(&model(&graph("x -> y", nodes), 21), &devices()[1], Options::default()).unwrap();
@@ -159,7 +168,7 @@ fn steps(model: &Model, inputs: &[Tensor]) -> Vec<String> {
 }
 
 #[test]
-fn a_decomposed_layer_is_four_steps_and_fuses_with_its_caller() {
+fn a_decomposed_layer_is_five_steps_and_fuses_with_its_caller() {
     let model = open(&layer(), &Device::cpu().unwrap(), Options::default()).unwrap();
     assert_eq!(steps(&model, &layer_inputs()), ["reduce", "matmul", "attention", "map", "matmul"]);
     let left = &model.summary().rewritten;
