@@ -240,8 +240,15 @@ fn an_infinity_reaches_only_its_own_windows(device: &Device) {
 #[test]
 fn large_images_match_the_reference_on_the_cpu() {
     let cases = || {
-        [([1, 16, 37, 50], 16), ([3, 40, 13, 14], 150), ([1, 130, 17, 18], 70)].map(|(shape, outputs)| {
-            let x = image(F32, &shape, 1);
+        [
+            ([1, 16, 37, 50], 16),
+            ([2, 3, 5, 141], 20),
+            ([1, 5, 3, 130], 33),
+            ([3, 40, 13, 14], 150),
+            ([1, 130, 17, 18], 70),
+        ]
+        .map(|(shape, outputs)| {
+            let x = if shape[1] == 3 { random(F32, &shape, 1) } else { image(F32, &shape, 1) };
             Tensor::concat(&[layer(&x, outputs, 3, 1), layer(&x, 2 * outputs, 1, 1)], 1)
         })
     };

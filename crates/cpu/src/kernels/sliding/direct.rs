@@ -11,6 +11,7 @@ use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::Tile;
 use crate::kernels::{Io, Packing, carve, carved, pieces};
+use crate::memory::prefetch;
 
 /// Weights up to this size stay in L2, so blocks can be small enough for L1.
 const CACHED_WEIGHTS: usize = 256 << 10;
@@ -18,6 +19,9 @@ const SMALL_BLOCK_BYTES: usize = 24 << 10;
 /// Other blocks are as large as this allows, and this much of their depth is in use at once.
 const BLOCK_BYTES: usize = 2 << 20;
 const ACTIVE_BYTES: usize = 256 << 10;
+/// Weights past this size are likely to come from memory, and are taken this many depths at a time.
+const STREAMED_WEIGHTS: usize = 768 << 10;
+const STREAMED_DEPTHS: usize = 128;
 const MAX_BLOCK_ROWS: usize = 204;
 const STRIP: usize = 256;
 
@@ -53,6 +57,15 @@ pub fn multiply(isa: Isa, dtype: DType, [rows, columns]: [usize; 2], a: &[f32], 
     } else {
         micro::tile(simd, dtype, rows, a, panel, out)
     })
+}
+
+/// Asks for a tile's share of what follows a piece of a panel, so that memory works while every tile is multiplied, and
+/// not only the first. `bytes` is the size of all the weights.
+pub fn read_ahead(piece: &[u32], tile: Range<usize>, rows: usize, bytes: usize) {
+    if bytes > STREAMED_WEIGHTS {
+        let [start, end] = [tile.start, tile.end].map(|row| size_of_val(piece) * row / rows / 64 * 64);
+        prefetch(piece, size_of_val(piece) + start, end - start);
+    }
 }
 
 /// The tiles of a block: each one's first row, and its padded height.
@@ -199,17 +212,17 @@ impl Method for Direct {
         let (words, first) = (|depths: usize| packing.bytes_for(depths) / 4, packing.first_panels().strides[0] * group);
         for strip in pieces(block.columns.clone(), STRIP) {
             let pitch = strip.len().next_multiple_of(width);
-            for depths in pieces(0..depth, run) {
-                for columns in pieces(strip.clone(), width) {
+            let parts =
+                pieces(0..depth, run).flat_map(|run| pieces(strip.clone(), width).map(move |it| (run.clone(), it)));
+            for (run, columns) in parts {
+                for depths in pieces(run, if packing.bytes() > STREAMED_WEIGHTS { STREAMED_DEPTHS } else { depth }) {
                     let panel = (first + columns.start / width) * depth + depths.start;
                     let panel = packed.get(start + words(panel), words(depths.len()));
                     for (row, height) in tiles(rows, self.isa) {
                         let sums = &mut sums[row * pitch + columns.start - strip.start..];
-                        let (a, out) = (
-                            &staged[row * depth + depths.start * height..],
-                            Out { sums, pitch, adds: depths.start > 0 },
-                        );
-                        multiply(self.isa, packing.dtype, [height, columns.len()], a, panel, out);
+                        let (a, adds) = (&staged[row * depth + depths.start * height..], depths.start > 0);
+                        read_ahead(panel, row..rows.min(row + height), rows, packing.bytes());
+                        multiply(self.isa, packing.dtype, [height, columns.len()], a, panel, Out { sums, pitch, adds });
                     }
                 }
             }

@@ -5,19 +5,23 @@
 
 mod channelwise;
 mod direct;
+mod in_place;
 mod windows;
 pub mod winograd;
 
 use bytemuck::cast_slice;
-use tilewright_graph::{DType, Expr, Fold, Sliding, Term, TermOp, View};
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+use tilewright_graph::{BinaryOp, DType, Expr, Fold, Sliding, Term, TermOp, View};
 
 use self::channelwise::Channelwise;
 use self::direct::Direct;
+use self::in_place::InPlace;
 use self::winograd::Winograd;
 use super::map::Piece;
 use super::program::{Program, Sources, Tile};
 use super::{Io, Kernel, Packing, carve, carved, part};
-use crate::Isa;
+use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
 /// The values that an epilogue computes at once.
@@ -40,7 +44,7 @@ struct Blocking {
 }
 
 /// Takes results for a tile of the epilogue's space, with the step between their rows.
-type Finish<'a> = &'a mut dyn FnMut(Tile, &[f32], usize);
+type Finish<'a> = &'a mut dyn FnMut(Tile, &mut [f32], usize);
 
 /// A way to fold windows.
 trait Method: Send + Sync {
@@ -96,6 +100,7 @@ pub struct SlidingKernel {
     panels: Option<usize>,
     /// An input that is read only in its packed form.
     packed_only: Option<usize>,
+    bias: Option<[usize; 2]>,
     epilogue: Program,
     target: View,
     /// Each task's blocks.
@@ -106,35 +111,38 @@ impl SlidingKernel {
     pub fn new(sliding: &Sliding, inputs: usize, is_weight: impl Fn(usize) -> bool, isa: Isa, threads: usize) -> Self {
         let mut copies = Copies { pieces: Vec::new(), bytes: 0, input: inputs, isa };
         let shares = super::tasks_for(&sliding.image, threads);
-        let mut plain = Sliding { image: copies.floats(&sliding.image), ..sliding.clone() };
+        let plain = |copies: &mut Copies| Sliding { image: copies.floats(&sliding.image), ..sliding.clone() };
         let (mut panels, mut packed_only) = (None, None);
         let method: Box<dyn Method> = match &sliding.fold {
             Fold::Matrix(matrix) => {
                 let (input, packing) = Packing::of(matrix, 2 * isa.lanes());
-                panels = (!is_weight(input)).then(|| copies.reserve(packing.bytes()));
-                if panels.is_none() && Winograd::pays(&plain, isa) {
-                    Box::new(Winograd::new(&plain, matrix, isa))
+                let mut terms = sliding.image.terms.iter().chain(&sliding.epilogue.terms);
+                let is_shared = terms.any(|term| input_of(term) == Some(input));
+                if is_weight(input) && Winograd::pays(sliding, isa) {
+                    Box::new(Winograd::new(&plain(&mut copies), matrix, isa))
+                } else if is_weight(input) {
+                    packed_only = (!is_shared).then_some(input);
+                    match InPlace::suits(sliding) {
+                        true => Box::new(InPlace::new(sliding, (input, packing), isa)),
+                        false => Box::new(Direct::new(&plain(&mut copies), (input, packing), None, isa)),
+                    }
                 } else {
-                    let is_read = |expr: &Expr| {
-                        let reads = |op: &TermOp| matches!(op, TermOp::Load { input: i, .. } | TermOp::Gather { input: i, .. } if *i == input);
-                        expr.terms.iter().any(|term| reads(&term.op))
-                    };
-                    let is_alone = panels.is_none() && !is_read(&sliding.image) && !is_read(&sliding.epilogue);
-                    packed_only = is_alone.then_some(input);
-                    Box::new(Direct::new(&plain, (input, packing), panels, isa))
+                    panels = Some(copies.reserve(packing.bytes()));
+                    Box::new(Direct::new(&plain(&mut copies), (input, packing), panels, isa))
                 }
             }
             Fold::Weighted(weights) => {
-                plain.fold = Fold::Weighted(copies.floats(weights));
-                Box::new(Channelwise::new(&plain, isa))
+                let fold = Fold::Weighted(copies.floats(weights));
+                Box::new(Channelwise::new(&Sliding { fold, ..plain(&mut copies) }, isa))
             }
-            Fold::Plain(_) => Box::new(Channelwise::new(&plain, isa)),
+            Fold::Plain(_) => Box::new(Channelwise::new(&plain(&mut copies), isa)),
         };
         let (blocking, n) = (method.blocking(), sliding.epilogue.width());
         let stretch = n.min(blocking.strip).min(AREA);
-        let epilogue = Program::with_tile(&sliding.epilogue, [AREA / stretch, stretch], isa);
+        let (bias, rest) = split_bias(&sliding.epilogue).unzip();
+        let epilogue = Program::with_tile(rest.as_ref().unwrap_or(&sliding.epilogue), [AREA / stretch, stretch], isa);
         let (target, tasks) = (sliding.target.clone(), tasks(&blocking, n, threads));
-        SlidingKernel { method, copies, shares, panels, packed_only, epilogue, target, tasks }
+        SlidingKernel { method, copies, shares, panels, packed_only, bias, epilogue, target, tasks }
     }
 
     fn prepare(&self, task: usize, io: &Io, scratch: &mut [u32]) {
@@ -150,7 +158,18 @@ impl SlidingKernel {
     }
 
     /// Runs the epilogue on a tile's results, and stores them.
-    fn finish(&self, whole: Tile, results: &[f32], pitch: usize, io: &Io, scratch: &mut [u32]) {
+    fn finish(&self, whole: Tile, results: &mut [f32], pitch: usize, io: &Io, scratch: &mut [u32]) {
+        if let Some([input, offset]) = self.bias {
+            let bias: &[f32] = io.inputs[input].get(offset + whole.columns.start, whole.columns.len());
+            let (chunks, rest) = bias.as_chunks::<16>();
+            dispatch!(self.copies.isa, simd => for line in results.chunks_mut(pitch).take(whole.rows.len()) {
+                let (line, tail) = line[..bias.len()].as_chunks_mut::<16>();
+                for (sums, bias) in line.iter_mut().zip(chunks) {
+                    (f32x16::from_slice(simd, sums) + f32x16::from_slice(simd, bias)).store_slice(sums);
+                }
+                tail.iter_mut().zip(rest).for_each(|(sum, bias)| *sum += bias);
+            });
+        }
         let outer = self.epilogue.expr.outer_dims();
         // Rows are evenly spaced in the target along the last of these axes.
         let (band, step, mut row) = (outer[outer.len() - 1], self.target.strides[outer.len() - 1], whole.rows.start);
@@ -166,6 +185,26 @@ impl SlidingKernel {
             }
         }
     }
+}
+
+fn input_of(term: &Term) -> Option<usize> {
+    if let TermOp::Load { input, .. } | TermOp::Gather { input, .. } = term.op { Some(input) } else { None }
+}
+
+/// The input and first element of a row of f32 that is added to the products before all else, and the epilogue without
+/// that. A program would copy the row for each window.
+fn split_bias(epilogue: &Expr) -> Option<([usize; 2], Expr)> {
+    let product = epilogue.terms.iter().position(|term| term.op == TermOp::Product(0))?;
+    let mut readers = epilogue.terms.iter().enumerate().filter(|(_, term)| term.op.arguments().any(|id| id == product));
+    let ((sum, Term { op: TermOp::Binary(BinaryOp::Add, a, b), .. }), None) = (readers.next()?, readers.next()) else {
+        return None;
+    };
+    let Term { op: TermOp::Load { input, view }, dtype: DType::F32 } = &epilogue.terms[a + b - product] else {
+        return None;
+    };
+    let mut rest = epilogue.clone();
+    rest.terms[sum].op = TermOp::Product(0);
+    (view.column_stride() == 1 && view.strides.iter().sum::<usize>() == 1).then_some(([*input, view.offset], rest))
 }
 
 /// Cuts the work into even blocks, and those into tasks. Where blocks are too few to share out, so are their columns.

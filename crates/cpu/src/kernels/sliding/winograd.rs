@@ -11,7 +11,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use tilewright_graph::{DType, Expr, Fold, Slide, Sliding, View};
 
-use super::direct::{multiply, tiles};
+use super::direct::{multiply, read_ahead, tiles};
 use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, Out};
@@ -302,6 +302,7 @@ impl Method for Winograd {
                     for (row, height) in tiles(rows, self.isa) {
                         let out = Out { sums: &mut sums[point * planes[1] + row * width..], pitch: width, adds: false };
                         let a = &staged[point * planes[0] + row * depth..];
+                        read_ahead(panel, row..rows.min(row + height), rows, self.weights.1.bytes());
                         multiply(self.isa, DType::F32, [height, columns.len()], a, panel, out);
                     }
                 }
@@ -321,7 +322,7 @@ impl Method for Winograd {
                 for down in 0..(height - y).min(4) {
                     let first = (image * height + y + down) * len + x;
                     let tile = Tile { rows: first..first + count, columns: strip.clone() };
-                    finish(tile, &outputs[down * steps[0] + 4 * row * pitch..], pitch);
+                    finish(tile, &mut outputs[down * steps[0] + 4 * row * pitch..], pitch);
                 }
                 row += count.div_ceil(4);
             }

@@ -1,0 +1,191 @@
+//! Convolution to few channels, where gathering the windows would cost as much as multiplying them.
+//!
+//! Evenly spaced windows are read where they lie, through a table of distances, so the image may be in any layout and
+//! the depth needs no padding. The panels are the matmul's.
+
+use bytemuck::cast_slice_mut;
+use fearless_simd::prelude::*;
+use tilewright_graph::{DType, Fold, Sliding};
+
+use super::windows::Windows;
+use super::{Blocking, Finish, Method};
+use crate::isa::{Isa, dispatch};
+use crate::kernels::micro::{self, CHUNK};
+use crate::kernels::program::Tile;
+use crate::kernels::{Io, Packing, pieces};
+
+const MAX_COLUMNS: usize = 128;
+/// The most weights, all of which each tile reads.
+const MAX_WEIGHTS: usize = 96 << 10;
+/// In shorter lines too many windows are at an edge, where they go one by one.
+const MIN_LINE: usize = 64;
+const BLOCK_VALUES: usize = 6 << 10;
+
+pub struct InPlace {
+    windows: Windows,
+    count: usize,
+    channels: usize,
+    n: usize,
+    /// Every depth.
+    table: Vec<Depth>,
+    weights: (usize, Packing),
+    isa: Isa,
+}
+
+/// A value's distance from its window's origin, and where its weights are in a panel.
+type Depth = [u32; 2];
+
+/// Some windows' share of the image, which starts at the first one's origin plus `skipped`.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    values: &'a [f32],
+    skipped: u32,
+    step: usize,
+}
+
+/// The sums of `ROWS` windows with `VECTORS` of a panel's two vectors of columns.
+///
+/// # Safety
+/// For every depth, the source has each window's value, and the panel has its weights.
+#[inline(always)]
+unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    Source { values, skipped, step }: Source,
+    depths: &[Depth],
+    panel: &[f32],
+    (out, pitch): (&mut [f32], usize),
+) {
+    let (lanes, mut sums) = (S::f32s::LEN, [[S::f32s::splat(simd, 0.0); VECTORS]; ROWS]);
+    for &[distance, place] in depths {
+        // SAFETY: the caller's.
+        unsafe {
+            let (first, mut weights) = (values.as_ptr().add((distance - skipped) as usize), sums[0]);
+            for (i, vector) in weights.iter_mut().enumerate() {
+                let start = place as usize + i * lanes;
+                *vector = S::f32s::from_slice(simd, panel.get_unchecked(start..start + lanes));
+            }
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let x = S::f32s::splat(simd, *first.add(row * step));
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = weights.mul_add(x, *sum);
+                }
+            }
+        }
+    }
+    for (row, sums) in sums.into_iter().enumerate() {
+        for (sum, slot) in sums.into_iter().zip(out[row * pitch..][..VECTORS * lanes].chunks_exact_mut(lanes)) {
+            sum.store_slice(slot);
+        }
+    }
+}
+
+/// [`sum`] as a function of its own, so that it has all the registers.
+#[inline(never)]
+unsafe fn sized<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    source: Source,
+    depths: &[Depth],
+    panel: &[f32],
+    out: (&mut [f32], usize),
+) {
+    simd.vectorize(
+        #[inline(always)]
+        // SAFETY: the caller's.
+        || unsafe { sum::<S, ROWS, VECTORS>(simd, source, depths, panel, out) },
+    )
+}
+
+type Sum<S> = unsafe fn(S, Source, &[Depth], &[f32], (&mut [f32], usize));
+
+fn kernel<S: Simd, const VECTORS: usize>(_: S, rows: usize) -> Sum<S> {
+    match rows {
+        1 => sized::<S, 1, VECTORS>,
+        4 => sized::<S, 4, VECTORS>,
+        8 if const { micro::max_rows(S::f32s::LEN) > 6 } => sized::<S, 8, VECTORS>,
+        12 if const { micro::max_rows(S::f32s::LEN) > 6 } => sized::<S, 12, VECTORS>,
+        _ => sized::<S, 6, VECTORS>,
+    }
+}
+
+impl InPlace {
+    pub fn suits(sliding: &Sliding) -> bool {
+        let Fold::Matrix(weights) = &sliding.fold else { return false };
+        let (view, n) = (sliding.source().1, sliding.epilogue.width());
+        let is_long = sliding.as_rows().is_some() || sliding.slides[sliding.slides.len() - 1].outputs >= MIN_LINE;
+        let spans = sliding.axes().map(|(slide, _, stride)| stride.saturating_mul(slide.taps * slide.dilation));
+        let span = spans.fold(sliding.channels() * view.column_stride(), usize::saturating_add);
+        // Planes are read a cache line each, so there must be few.
+        let is_near = (view.column_stride() <= 1 || sliding.channels() <= 4) && span <= u32::MAX as usize;
+        let is_small = sliding.groups() == 1 && n <= MAX_COLUMNS && n * weights.width() <= MAX_WEIGHTS;
+        is_long && is_near && is_small && [sliding.image.dtype(), weights.dtype()] == [DType::F32; 2]
+    }
+
+    pub fn new(sliding: &Sliding, weights: (usize, Packing), isa: Isa) -> Self {
+        let (windows, channels, step) = (Windows::new(sliding), sliding.channels(), sliding.source().1.column_stride());
+        let distances = windows.taps.iter().flat_map(|tap| (0..channels).map(move |channel| tap + channel * step));
+        let table =
+            distances.enumerate().map(|(depth, distance)| [distance, depth * 2 * isa.lanes()].map(|it| it as u32));
+        let (table, n) = (table.collect(), sliding.epilogue.width());
+        InPlace { windows, count: sliding.windows(), channels, n, table, weights, isa }
+    }
+
+    fn block(&self) -> usize {
+        let tile = micro::max_rows(self.isa.lanes());
+        (BLOCK_VALUES / self.n).clamp(if self.windows.taps.len() > 1 { 192 } else { tile }, 384) / tile * tile
+    }
+}
+
+impl Method for InPlace {
+    fn blocking(&self) -> Blocking {
+        let (rows, granules) = (self.count, [micro::max_rows(self.isa.lanes()), MAX_COLUMNS]);
+        Blocking { rows, band: rows, block: self.block(), granules, strip: MAX_COLUMNS, depth: self.table.len() }
+    }
+
+    fn scratch_words(&self) -> usize {
+        self.block() * self.n.next_multiple_of(self.isa.lanes())
+    }
+
+    fn packing(&self) -> Option<&(usize, Packing)> {
+        Some(&self.weights)
+    }
+
+    fn fold(&self, block: &Tile, _: bool, io: &Io, scratch: &mut [u32], finish: Finish) {
+        let (lanes, image, sums) = (self.isa.lanes(), self.windows.image(io), cast_slice_mut::<_, f32>(scratch));
+        let (pitch, panel_len) = (self.n.next_multiple_of(lanes), self.table.len().next_multiple_of(CHUNK) * 2 * lanes);
+        let reach =
+            |depths: &[Depth]| depths.iter().fold([u32::MAX, 0], |[low, high], it| [low.min(it[0]), high.max(it[0])]);
+        let (whole, mut listed) = (reach(&self.table), Vec::new());
+        self.windows.visit(block.rows.clone(), |run| {
+            listed.clear();
+            for tap in run.inside.into_iter().flatten() {
+                listed.extend_from_slice(&self.table[tap * self.channels..][..self.channels]);
+            }
+            let (depths, [low, high]) = run.inside.map_or((&self.table, whole), |_| (&listed, reach(&listed)));
+            let (mut row, len) = (0, run.windows.len());
+            while row < len {
+                // The last tile overlaps the one before it, if there is one.
+                let mut heights = [1, 4, 6, 8, 12].into_iter().filter(|&height| height <= len.min(micro::max_rows(lanes)));
+                let height = heights.clone().find(|&height| height >= len - row).or(heights.next_back()).unwrap_or(1);
+                row = row.min(len - height);
+                let start = run.origin.wrapping_add(row * run.step).wrapping_add(low as usize);
+                let values = match depths.is_empty() {
+                    true => &[][..],
+                    false => &image[start..][..(high - low) as usize + (height - 1) * run.step + 1],
+                };
+                for columns in pieces(0..self.n, 2 * lanes) {
+                    let (source, panel) = (Source { values, skipped: low, step: run.step }, columns.start / (2 * lanes));
+                    let panel = io.weights[0].get(panel * panel_len, panel_len);
+                    let out = (&mut sums[(run.windows.start + row) * pitch + columns.start..], pitch);
+                    dispatch!(self.isa, simd => {
+                        let sum = if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
+                        // SAFETY: `values` reaches from the least distance to the greatest of the last window, and the
+                        // table's places are those of a whole panel's depths.
+                        unsafe { sum(simd, source, depths, panel, out) }
+                    });
+                }
+                row += height;
+            }
+        });
+        finish(block.clone(), sums, pitch);
+    }
+}
