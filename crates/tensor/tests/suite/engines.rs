@@ -67,6 +67,8 @@ pub fn required() -> Vec<(Engine, Tensor)> {
             (Tiling { engine: Some(Pipelined), tile: Some([64 << (i % 2), columns]) }, [456usize, 75, 24][i % 3]);
         let weight = random([F16, BF16][i / 4], &[columns + 24, k.next_multiple_of(8)], 2).slice(1, ..k);
         cases.push((Pipelined, random(weight.dtype(), &[136, k], 1).matmul_with(&weight.transpose(0, 1), tiling)));
+        let weight = random(weight.dtype(), &[k, columns + 24], 2).slice(1, 0..columns + 24 - i % 3);
+        cases.push((Pipelined, random(weight.dtype(), &[70, k], 1).matmul_with(&weight, tiling)));
     }
     cases
 }

@@ -29,7 +29,7 @@ macro_rules! unrolled {
         })*
     }};
 }
-pub(super) use {each, unrolled};
+pub(crate) use {each, unrolled};
 
 macro_rules! operators {
     ($($trait:ident::$method:ident($type:ident, $other:ident: $right:ty), $i:ident => $value:expr;)*) => {$(

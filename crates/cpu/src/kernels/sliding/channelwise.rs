@@ -134,6 +134,6 @@ impl Method for Channelwise {
                 }
             }
         }));
-        finish(block.clone(), results, width);
+        finish.run(block.clone(), results, width);
     }
 }

@@ -45,8 +45,8 @@ pub fn multiply(isa: Isa, dtype: DType, [rows, columns]: [usize; 2], a: &[f32], 
     #[inline(always)]
     fn half<S: Simd, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: Out) {
         // The other vector's sums are never used, so they are never computed.
-        for (row, [sum, _]) in
-            micro::multiply::<S, micro::F32, ROWS, false, false>(simd, a, ROWS * CHUNK, panel).into_iter().enumerate()
+        for (row, &[sum, _]) in
+            micro::multiply::<S, micro::F32, ROWS, false, false>(simd, a, ROWS * CHUNK, panel).iter().enumerate()
         {
             let slot = &mut out.sums[row * out.pitch..][..S::f32s::LEN];
             if out.adds { sum + S::f32s::from_slice(simd, slot) } else { sum }.store_slice(slot);
@@ -221,12 +221,16 @@ impl Method for Direct {
                     for (row, height) in tiles(rows, self.isa) {
                         let sums = &mut sums[row * pitch + columns.start - strip.start..];
                         let (a, adds) = (&staged[row * depth + depths.start * height..], depths.start > 0);
+                        if depths.end == depth {
+                            let first = block.rows.start + row;
+                            finish.expect(first..block.rows.end.min(first + height), columns.clone());
+                        }
                         read_ahead(panel, row..rows.min(row + height), rows, packing.bytes());
                         multiply(self.isa, packing.dtype, [height, columns.len()], a, panel, Out { sums, pitch, adds });
                     }
                 }
             }
-            finish(Tile { rows: block.rows.clone(), columns: strip }, sums, pitch);
+            finish.run(Tile { rows: block.rows.clone(), columns: strip }, sums, pitch);
         }
     }
 }

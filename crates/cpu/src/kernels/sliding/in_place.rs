@@ -11,7 +11,7 @@ use super::windows::Windows;
 use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK};
-use crate::kernels::program::Tile;
+use crate::kernels::program::{Tile, unrolled};
 use crate::kernels::{Io, Packing, pieces};
 
 const MAX_COLUMNS: usize = 128;
@@ -66,17 +66,15 @@ unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
             for (row, sums) in sums.iter_mut().enumerate() {
                 let x = S::f32s::splat(simd, *first.add(row * step));
-                for (sum, weights) in sums.iter_mut().zip(weights) {
+                for (sum, weights) in sums.iter_mut().zip(&weights) {
                     *sum = weights.mul_add(x, *sum);
                 }
             }
         }
     }
-    for (row, sums) in sums.into_iter().enumerate() {
-        for (sum, slot) in sums.into_iter().zip(out[row * pitch..][..VECTORS * lanes].chunks_exact_mut(lanes)) {
-            sum.store_slice(slot);
-        }
-    }
+    unrolled!(row < ROWS => unrolled!(i in [0 1] < VECTORS => {
+        sums[row % ROWS][i % VECTORS].store_slice(&mut out[row * pitch + i * lanes..][..lanes])
+    }));
 }
 
 /// [`sum`] as a function of its own, so that it has all the registers.
@@ -172,6 +170,8 @@ impl Method for InPlace {
                     true => &[][..],
                     false => &image[start..][..(high - low) as usize + (height - 1) * run.step + 1],
                 };
+                let first = block.rows.start + run.windows.start + row;
+                finish.expect(first..first + height, 0..self.n);
                 for columns in pieces(0..self.n, 2 * lanes) {
                     let (source, panel) = (Source { values, skipped: low, step: run.step }, columns.start / (2 * lanes));
                     let panel = io.weights[0].get(panel * panel_len, panel_len);
@@ -186,6 +186,6 @@ impl Method for InPlace {
                 row += height;
             }
         });
-        finish(block.clone(), sums, pitch);
+        finish.run(block.clone(), sums, pitch);
     }
 }

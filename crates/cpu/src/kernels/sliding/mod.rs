@@ -9,9 +9,12 @@ mod in_place;
 mod windows;
 pub mod winograd;
 
+use std::ops::Range;
+
 use bytemuck::cast_slice;
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use smallvec::SmallVec;
 use tilewright_graph::{BinaryOp, DType, Expr, Fold, Sliding, Term, TermOp, View};
 
 use self::channelwise::Channelwise;
@@ -22,6 +25,7 @@ use super::map::Piece;
 use super::program::{Program, Sources, Tile};
 use super::{Io, Kernel, Packing, carve, carved, part};
 use crate::isa::{Isa, dispatch};
+use crate::memory::prefetch;
 use crate::pool::Scratch;
 
 /// The values that an epilogue computes at once.
@@ -43,8 +47,42 @@ struct Blocking {
     depth: usize,
 }
 
-/// Takes results for a tile of the epilogue's space, with the step between their rows.
-type Finish<'a> = &'a mut dyn FnMut(Tile, &mut [f32], usize);
+/// The epilogue, at work in one task.
+struct Finisher<'a> {
+    kernel: &'a SlidingKernel,
+    io: &'a Io,
+    scratch: &'a mut [u32],
+    /// What it reads or writes for each window: the memory from the first window on, and the step to the next.
+    streams: SmallVec<[(&'a [u32], usize); 4]>,
+}
+
+type Finish<'a, 'b> = &'a mut Finisher<'b>;
+
+impl<'a> Finisher<'a> {
+    fn new(kernel: &'a SlidingKernel, io: &'a Io, scratch: &'a mut [u32]) -> Self {
+        let expr = &kernel.epilogue.expr;
+        let loads = expr.terms.iter().filter_map(|term| Some((&io.inputs[input_of(term)?], term.op.view()?, term.dtype)));
+        let streams = loads.chain([(&io.outputs[0], &kernel.target, expr.dtype())]).filter_map(|(region, view, dtype)| {
+            let is_stream = matches!(view.strides[..], [1.., 1]) && dtype.size() == 4;
+            // The slice is empty: it only says where to ask.
+            is_stream.then(|| (region.get(view.offset, 0), view.strides[0]))
+        });
+        Finisher { kernel, io, scratch, streams: streams.collect() }
+    }
+
+    /// Asks for the memory that the epilogue of these results will touch, so that it comes while they are computed.
+    #[inline(always)]
+    fn expect(&self, rows: Range<usize>, columns: Range<usize>) {
+        for &(start, pitch) in &self.streams {
+            rows.clone().for_each(|row| prefetch(start, 4 * (row * pitch + columns.start), 4 * columns.len()));
+        }
+    }
+
+    /// Takes the results for a tile of the epilogue's space, with the step between their rows.
+    fn run(&mut self, tile: Tile, results: &mut [f32], pitch: usize) {
+        self.kernel.finish(tile, results, pitch, self.io, self.scratch);
+    }
+}
 
 /// A way to fold windows.
 trait Method: Send + Sync {
@@ -216,7 +254,7 @@ fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
     // Cutting columns repeats the gathering of rows, and cutting rows repeats the reading of weights.
     let cuts = if bands * least >= 2 * threads || n < band { 1 } else { threads.min(panels) };
     let count = if bands == 1 { least.next_multiple_of(threads.div_ceil(cuts)).min(units) } else { least };
-    let scaled = |range: std::ops::Range<usize>, unit: usize, end: usize| range.start * unit..end.min(range.end * unit);
+    let scaled = |range: Range<usize>, unit: usize, end: usize| range.start * unit..end.min(range.end * unit);
     let blocks = (0..bands * count).map(|index| {
         let (first, within) = (index / count * band, scaled(part(units, count, index % count), down, band));
         first + within.start..first + within.end
@@ -265,11 +303,10 @@ impl Kernel for SlidingKernel {
             return self.prepare(task, io, rest);
         }
         let own = carve(&mut rest, self.method.scratch_words());
+        let mut finisher = Finisher::new(self, io, rest);
         for block in &self.tasks[task] {
             let is_staged = scratch.holds.replace(block.rows.start) == Some(block.rows.start);
-            self.method.fold(block, is_staged, io, own, &mut |tile, results, pitch| {
-                self.finish(tile, results, pitch, io, rest)
-            });
+            self.method.fold(block, is_staged, io, own, &mut finisher);
         }
     }
 }

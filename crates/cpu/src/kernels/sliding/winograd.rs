@@ -12,11 +12,12 @@ use fearless_simd::prelude::*;
 use tilewright_graph::{DType, Expr, Fold, Slide, Sliding, View};
 
 use super::direct::{multiply, read_ahead, tiles};
-use super::{Blocking, Finish, Method};
+use super::{Blocking, Finish, Finisher, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::Tile;
-use crate::kernels::{Io, Packing, carve, carved, pieces};
+use crate::kernels::{Io, Packing, carve, carved, part, pieces};
+use crate::memory::prefetch;
 
 pub const POINTS: usize = 36;
 const A: f32 = 0.625;
@@ -182,6 +183,23 @@ impl Winograd {
         lines
     }
 
+    /// Asks for the inputs of a later patch, less those that it shares with the one before.
+    fn read_ahead(&self, image: &[f32], index: usize) {
+        let patch = self.patch(index);
+        let [rows, columns] = self.lines(patch);
+        for row in rows.iter().flatten().filter(|_| patch.0 < self.batch) {
+            columns[2..].iter().flatten().for_each(|column| prefetch(image, 4 * (row + column), 4 * self.channels));
+        }
+    }
+
+    /// Says where a patch's results will go.
+    fn expect(&self, finish: &Finisher, index: usize, columns: Range<usize>) {
+        let ((image, [y, x]), [height, len]) = (self.patch(index), self.axes.map(|(slide, _)| slide.outputs));
+        for first in (y..height.min(y + 4)).map(|y| (image * height + y) * len + x) {
+            finish.expect(first..first + (len - x).min(4), columns.clone());
+        }
+    }
+
     /// Transforms one patch into a row of a tile of this height, which starts `out`.
     #[inline(always)]
     fn stage<S: Simd>(&self, simd: S, image: &[f32], patch: Patch, height: usize, out: &mut [f32]) {
@@ -298,6 +316,12 @@ impl Method for Winograd {
             let steps = [4 * rows * pitch, pitch];
             for columns in pieces(strip.clone(), width) {
                 for point in 0..POINTS {
+                    for index in part(rows, POINTS, point).map(|row| block.rows.start + row) {
+                        self.expect(finish, index, columns.clone());
+                        if columns.start == block.columns.start {
+                            self.read_ahead(image, index + rows);
+                        }
+                    }
                     let panel = io.weights[0].get((columns.start * POINTS + point * width) * depth, depth * width);
                     for (row, height) in tiles(rows, self.isa) {
                         let out = Out { sums: &mut sums[point * planes[1] + row * width..], pitch: width, adds: false };
@@ -322,7 +346,7 @@ impl Method for Winograd {
                 for down in 0..(height - y).min(4) {
                     let first = (image * height + y + down) * len + x;
                     let tile = Tile { rows: first..first + count, columns: strip.clone() };
-                    finish(tile, &mut outputs[down * steps[0] + 4 * row * pitch..], pitch);
+                    finish.run(tile, &mut outputs[down * steps[0] + 4 * row * pitch..], pitch);
                 }
                 row += count.div_ceil(4);
             }

@@ -2,8 +2,8 @@
 //!
 //! Every thread starts asynchronous copies of 16 bytes into a ring of slabs, several slabs ahead, and each warpgroup
 //! multiplies 64 rows from there. Weights are on their way before the wait for earlier launches. Blocks are small, so
-//! that one's epilogue runs beside another's products, and the next launch finds room to start. The right operand's rows
-//! are put in such an order that a thread's sums are neighbouring columns, and go out without a shuffle.
+//! that one's epilogue runs beside another's products, and the next launch finds room to start. Unless it is transposed, the
+//! right operand's rows are put in such an order that a thread's sums are neighbouring columns, and go out without a shuffle.
 
 use tilewright_graph::{DType, Result};
 use tilewright_kernel::ir::{Left, Matrix, Tile, TileMap};
@@ -11,6 +11,7 @@ use tilewright_kernel::{Array, Capabilities, Val};
 
 use super::choice::{Cost, Problem};
 use super::job::{Job, Sums};
+use crate::kernels::tiles::fragment::values;
 use crate::kernels::tiles::operand::{Operand, Piece, Reader, pieces};
 use crate::kernels::tiles::ring::{GROUP, GROUP_ROWS};
 use crate::kernels::{Frame, Recipe, Sizes};
@@ -19,8 +20,11 @@ const SLAB: u32 = TileMap::LINE;
 /// The elements in one copy.
 const RUN: u32 = 8;
 
-fn stage_bytes([rows, columns]: [u32; 2]) -> u32 {
-    2 * (rows + columns) * SLAB
+/// A transposed right operand has a line for each depth, in panels of 64 columns.
+const PANEL_WORDS: u32 = SLAB * TileMap::LINE_WORDS;
+
+fn stage_bytes(problem: &Problem, [rows, columns]: [u32; 2]) -> u32 {
+    2 * (rows + if problem.b[0].is_transposed() { columns.next_multiple_of(TileMap::LINE) } else { columns }) * SLAB
 }
 
 /// Blocks whose registers fit on a multiprocessor together.
@@ -29,16 +33,16 @@ fn by_registers([rows, columns]: [u32; 2]) -> u32 {
 }
 
 /// The stages of the ring, for this many slabs and blocks.
-fn stages(tile: [u32; 2], slabs: u32, blocks: usize, device: Capabilities) -> u32 {
+fn stages(stage_bytes: u32, slabs: u32, blocks: usize, device: Capabilities) -> u32 {
     // Where blocks are few, none hides another's waits.
     let is_few = blocks <= 3 * device.processors as usize / 2;
-    let most = if is_few { (device.shared_bytes / 2 - 1024) / stage_bytes(tile) } else { 0 };
+    let most = if is_few { (device.shared_bytes / 2 - 1024) / stage_bytes } else { 0 };
     most.clamp(3, 9).min(slabs)
 }
 
 /// Whether the operand comes in asynchronous copies. Otherwise it goes through registers, an element at a time.
 fn is_copied(operand: &Operand) -> bool {
-    !operand.is_transposed() && operand.aligns_to(RUN as usize)
+    operand.aligns_to(RUN as usize)
 }
 
 /// Whether it beats the other engines of the tensor cores wherever it has an offer. They overtake it on deep products.
@@ -54,10 +58,10 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
     let offer = |tile @ [rows, columns]: [u32; 2]| {
         let multiplying = 0.2 * f64::from(rows * columns) / f64::from(device.matrix_rate);
         let gathering = if is_copied(a) { 0.02 * f64::from(a.windows.is_some()) } else { 0.2 };
-        let per_depth = multiplying + f64::from(stage_bytes(tile) / SLAB) / 80.0 + gathering * f64::from(rows);
+        let per_depth = multiplying + f64::from(rows + columns) / 40.0 + gathering * f64::from(rows);
         // A block's start is work too, which small tiles repeat.
         let per_store = 2.0 + 480.0 / f64::from(rows * columns);
-        let resident = by_registers(tile).min(device.shared_bytes / (3 * stage_bytes(tile))) as usize;
+        let resident = by_registers(tile).min(device.shared_bytes / (3 * stage_bytes(problem, tile))) as usize;
         let cost = Cost { slab: SLAB, per_depth, per_store, per_slab: 200.0, fixed: 0.0, resident, extra: 0.0 };
         (tile, cost)
     };
@@ -68,8 +72,8 @@ pub fn offers(problem: &Problem, device: Capabilities) -> Vec<([u32; 2], Cost)> 
 pub fn build(job: &Job) -> Result<Recipe> {
     let (problem, tile @ [rows, columns]) = (&job.problem, job.choice.tile);
     let depth = problem.depth_per_split(job.choice.splits).min(problem.k) as u32;
-    let (slabs, stage_words) = (depth.div_ceil(SLAB), stage_bytes(tile) / 4);
-    let stages = stages(tile, slabs, job.items(), job.site.capabilities);
+    let (slabs, stage_words) = (depth.div_ceil(SLAB), stage_bytes(problem, tile) / 4);
+    let stages = stages(4 * stage_words, slabs, job.items(), job.site.capabilities);
     // A stage is refilled one round after it was multiplied, so one is never in flight.
     let (ahead, used) = (if stages == slabs { stages } else { stages - 1 }, depth.next_multiple_of(16).min(SLAB));
     job.site.kernel("matmul_pipelined", rows / GROUP_ROWS * GROUP, Sizes::Variable, |f| {
@@ -105,8 +109,10 @@ pub fn build(job: &Job) -> Result<Recipe> {
             let (stage, group) = (reading.get(), k.thread() / GROUP * (GROUP_ROWS * TileMap::LINE_WORDS));
             k.matrix(Matrix::GroupFence);
             for word in (0..used / 2).step_by(8) {
-                let [a, b] =
-                    [stage + group, stage + feeds[1].at].map(|at| Tile { at: ring.place(at + word), transposed: None });
+                let a = Tile { at: ring.place(stage + group + word), transposed: None };
+                let transposed = problem.b[0].is_transposed().then_some(PANEL_WORDS);
+                let within = if transposed.is_some() { 2 * word * TileMap::LINE_WORDS } else { word };
+                let b = Tile { at: ring.place(stage + feeds[1].at + within), transposed };
                 k.group_multiply(problem.dtype(), &sums, Left::Tile(a), b, f.always());
             }
             k.matrix(Matrix::GroupCommit);
@@ -120,6 +126,10 @@ pub fn build(job: &Job) -> Result<Recipe> {
             k.matrix(Matrix::GroupWait(0));
         });
 
+        if problem.b[0].is_transposed() {
+            job.finish_fragments(f, item, (k.thread() / 32 * 16, k.uint(0)), &[vec![values(&sums)]]);
+            return job.items();
+        }
         let (row, lane) = (k.thread() / 32 * 16 + k.thread() % 32 / 4, k.thread() % 4);
         let mut results = Vec::new();
         for (first, half) in (0..columns).step_by(32).flat_map(|first| [(first, 0), (first, 1)]) {
@@ -157,41 +167,44 @@ impl<'k> Feed<'_, 'k> {
         self.f.site.inputs[self.operand.input].settled
     }
 
-    /// This thread's runs: each with its row of the operand, and its word in a stage.
-    fn runs(&self) -> Vec<(Piece<'k>, Val<'k>, Val<'k>)> {
-        let (thread, runs) = (self.f.k.thread(), pieces(self.f, (self.lines, SLAB), RUN).into_iter());
-        let place = |piece: Piece<'k>| {
+    /// This thread's runs: each with its row and its depth in a slab, and its word in a stage.
+    fn runs(&self) -> Vec<(Val<'k>, Val<'k>, Val<'k>, Val<'k>)> {
+        let k = self.f.k;
+        let place = |Piece { line, along, live }: Piece<'k>| {
+            if self.operand.is_transposed() {
+                let within = line * TileMap::LINE_WORDS + ((along / RUN % 8) ^ (line % 8)) * 4;
+                return (self.first + along, line, along / TileMap::LINE * PANEL_WORDS + within + self.at, live);
+            }
             // Of each 32 columns, or of the last 16, a thread's sums are pairs that are 8 apart.
-            let line = piece.line;
-            let share =
-                if self.lines.is_multiple_of(32) { self.f.k.uint(8) } else { line.lt(self.lines - 16).select(8, 4) };
+            let share = if self.lines.is_multiple_of(32) { k.uint(8) } else { line.lt(self.lines - 16).select(8, 4) };
             let column = line / 32 * 32 + line % 8 / 2 * share + line % 32 / 8 * 2 + line % 2;
-            let word = line * TileMap::LINE_WORDS + ((thread % 8) ^ (thread / 8 % 8)) * 4 + self.at;
-            (piece, self.first + if self.at == 0 { line } else { column }, word)
+            let word = line * TileMap::LINE_WORDS + ((k.thread() % 8) ^ (k.thread() / 8 % 8)) * 4 + self.at;
+            (self.first + if self.at == 0 { line } else { column }, along, word, live)
         };
-        runs.map(place).collect()
+        pieces(self.f, self.operand.as_stored(self.lines, SLAB), RUN).into_iter().map(place).collect()
     }
 
     /// Works out what does not depend on the depth, outside every loop.
     fn prepare(&self) {
-        self.runs().into_iter().for_each(|(piece, row, _)| _ = self.reader.locate(row, piece.along));
+        for (row, depth, ..) in self.runs() {
+            let (line, along) = self.operand.as_stored(row, depth);
+            self.reader.locate(line, along);
+        }
     }
 
     /// Starts bringing the slab from `depth` on to the stage whose first word is `stage`.
     fn fill(&self, stage: Val<'k>, depth: Val<'k>) {
-        let (k, size) = (self.f.k, self.operand.depth.size);
+        let (k, len) = (self.f.k, self.operand.as_stored(self.operand.rows, self.operand.depth).1.size);
         if is_copied(self.operand) {
             // Narrow pixels fill only part of a cache line, whose rest the next taps find in L1.
             let is_kept = self.operand.windows.as_ref().is_some_and(|windows| windows.channels.size < 32);
-            for (piece, row, word) in self.runs() {
-                let (index, exists) = self.reader.locate(row, depth + piece.along);
-                let count = if size.is_multiple_of(RUN as usize) {
-                    k.uint(RUN)
-                } else {
-                    self.reader.rest(depth + piece.along).min(RUN)
-                };
+            for (row, within, word, live) in self.runs() {
+                let (line, along) = self.operand.as_stored(row, depth + within);
+                let (index, exists) = self.reader.locate(line, along);
+                let count =
+                    if len.is_multiple_of(RUN as usize) { k.uint(RUN) } else { self.reader.rest(along).min(RUN) };
                 let (bytes, to) = (exists.select(count * 2, 0), self.ring.place(stage + word));
-                k.when(piece.live, || self.reader.array.fetch(index, bytes, to, is_kept));
+                k.when(live, || self.reader.array.fetch(index, bytes, to, is_kept));
             }
             return;
         }

@@ -1,0 +1,116 @@
+"""Times ONNX files, and prints the tables of docs/performance.md.
+
+onnx_models.py BINARY MODEL.onnx[:SHAPE] ...           the CPU in f32, beside ONNX Runtime and OpenVINO
+onnx_models.py BINARY MODEL.onnx[:SHAPE] ... --cuda    an NVIDIA GPU in f16
+
+SHAPE, such as 32x128, is that of every input, where the file leaves sizes open. All sides get the same random inputs,
+each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tables import table
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
+PEERS = ["ONNX Runtime", "OpenVINO"]
+SECONDS = 1.0
+Feeds = dict[str, Any]
+
+
+def session(model: str, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def opened(peer: str, model: str, threads: int) -> Callable[[Feeds], object]:
+    if peer == "ONNX Runtime":
+        ready = session(model, threads)
+        return lambda feeds: ready.run(None, feeds)
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)
+
+
+def time_peer(peer: str, model: str, threads: str, *inputs: str) -> None:
+    """Prints the median in µs."""
+    feeds = {name: np.load(path) for name, path in (given.split("=", 1) for given in inputs)}
+    run, times = opened(peer, model, int(threads)), list[float]()
+    while sum(times[2:]) < SECONDS or len(times) < 7:
+        start = time.perf_counter()
+        run(feeds)
+        times.append(time.perf_counter() - start)
+    print(1e6 * statistics.median(times[2:]))
+
+
+def made_up(port: Any, shape: str) -> Any:
+    sizes, random = [int(size) for size in shape.split("x")] if shape else port.shape, np.random.default_rng(0)
+    if "int" not in port.type:
+        return random.random(sizes, np.float32)
+    return random.integers(1000, 30000, sizes) if port.name == "input_ids" else np.full(sizes, int("mask" in port.name))
+
+
+def output_of(*command: object) -> Any:
+    return json.loads(subprocess.check_output([str(part) for part in command]))
+
+
+def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]:
+    model, _, shape = case.partition(":")
+    reference = session(model, arguments.threads)
+    feeds = {port.name: made_up(port, shape) for port in reference.get_inputs()}
+    wanted = dict(zip((port.name for port in reference.get_outputs()), reference.run(None, feeds), strict=True))
+    del reference
+    inputs = []
+    for index, (name, values) in enumerate(feeds.items()):
+        np.save(folder / f"{index}.npy", values)
+        inputs.append(f"{name}={folder}/{index}.npy")
+    options = [model, "--threads", str(arguments.threads), *(f"--input={given}" for given in inputs)]
+    options += ["--device=cuda", "--precision=f16"] if arguments.cuda else ["--device=cpu"]
+    subprocess.check_output([arguments.binary, "run", *options, "--output", folder / "got.npz"])
+    got = np.load(folder / "got.npz")
+    error = np.max([np.linalg.norm(got[name] - want) / np.linalg.norm(want) for name, want in wanted.items()])
+
+    turns = []
+    for _ in range(arguments.rounds):
+        (ours,) = output_of(arguments.binary, "bench", *options, "--json")
+        command = [sys.executable, __file__, "--peer"]
+        peers = [output_of(*command, peer, model, arguments.threads, *inputs) for peer in PEERS if not arguments.cuda]
+        turns.append([*peers, ours["median_us"]])
+    *theirs, own = map(statistics.median, zip(*turns, strict=True))
+    name = f"{Path(model).stem} {shape}".strip()
+    if arguments.cuda:
+        return [name, str(sum(ours["kernels"].values())), f"{own:,.0f}", f"{error:.1e}"]
+    return [name, *(f"{us / 1e3:,.2f}" for us in (*theirs, own)), f"{min(theirs) / own:.2f}×", f"{error:.1e}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("binary")
+    parser.add_argument("cases", nargs="+", metavar="MODEL.onnx[:SHAPE]")
+    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    header = ["steps", "Tilewright, µs"] if arguments.cuda else [*PEERS, "Tilewright, ms", "ratio"]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [measure(case, arguments, Path(folder)) for case in arguments.cases]
+    table("ONNX models", ["model", *header, "error"], rows)
+
+
+if __name__ == "__main__":
+    time_peer(*sys.argv[2:]) if sys.argv[1:2] == ["--peer"] else main()
