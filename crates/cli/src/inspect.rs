@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::json;
 use tilewright::onnx::{Dim, Port, Summary};
 
 use crate::onnx::{self, Inputs};
-use crate::{Options, Result, write_json};
+use crate::{Options, Result, profile, write_json};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -20,6 +20,8 @@ pub struct Arguments {
     plan: bool,
     #[command(flatten)]
     inputs: Inputs,
+    #[command(flatten)]
+    profile: profile::Arguments,
 }
 
 #[derive(serde::Serialize)]
@@ -39,6 +41,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
             plans.push(Plan { device: planned.device.name().into(), steps, ends_because: planned.reason });
         }
     }
+    let profiled = arguments.profile.is_wanted().then(|| time_kernels(&path, arguments, options)).transpose()?;
     let Summary {
         producer, opsets, inputs, outputs, metadata, operators, rewritten, weight_bytes, unsupported, ..
     } = &summary;
@@ -50,6 +53,9 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         });
         if arguments.plan {
             all["plans"] = json!(plans);
+        }
+        if let Some(rows) = profiled {
+            all["profile"] = json!(rows);
         }
         return write_json(out, &all);
     }
@@ -67,7 +73,17 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         writeln!(out, "\nplan {number} on {device}, {} steps, until {ends_because}", steps.len())?;
         steps.iter().try_for_each(|step| writeln!(out, "  {step}"))?;
     }
-    Ok(())
+    profiled.map_or(Ok(()), |rows| profile::print(out, "profile", &rows))
+}
+
+fn time_kernels(path: &Path, arguments: &Arguments, options: &Options) -> Result<Vec<profile::Row>> {
+    let model = onnx::open(path, &options.open(options.device)?, options, false)?;
+    let inputs = arguments.inputs.make(model.inputs())?;
+    model.run_values(&inputs)?;
+    let (outputs, timed) = tilewright::profile(|| model.run_values(&inputs));
+    outputs?;
+    arguments.profile.save(&[("run", &timed)])?;
+    Ok(profile::rows(&timed))
 }
 
 /// As in `Conv 53, Relu 49`.

@@ -13,6 +13,7 @@ mod onnx;
 mod options;
 mod perplexity;
 mod photos;
+mod profile;
 mod run;
 mod sampling;
 mod tokenize;

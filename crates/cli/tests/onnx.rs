@@ -39,6 +39,20 @@ fn parsed(folder: &Path, arguments: &str, wanted_code: i32) -> Value {
 }
 
 #[test]
+fn a_profile_times_each_step_and_writes_a_trace() {
+    let folder = folder(LAYER);
+    for device in ["cpu", "sim"] {
+        let all = parsed(folder.path(), &format!("inspect model.onnx --plan --trace t.json --device {device}"), 0);
+        let mut profiled = Vec::from_iter(all["profile"].as_array().unwrap().iter().map(|row| &row["step"]));
+        profiled.dedup();
+        let steps = all["plans"][0]["steps"].as_array().unwrap();
+        assert!(steps.len() == 2 && steps.iter().all(|step| profiled.contains(&step)), "{all}");
+        let trace: Value = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
+        assert_eq!(trace["traceEvents"][1]["name"], steps[0]);
+    }
+}
+
+#[test]
 fn run_writes_an_array_for_each_output_or_says_what_is_wrong() {
     let folder = folder(LAYER);
     let at = folder.path();

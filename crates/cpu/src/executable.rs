@@ -1,8 +1,10 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use tilewright_graph::{ALIGNMENT, Buffer, Engine, Executable, Place, Plan, Replay, Result, Work};
+use tilewright_graph::{ALIGNMENT, Buffer, Engine, Executable, Place, Plan, Replay, Result, Timed, Work};
 
 use crate::Context;
 use crate::buffer::{Data, Plain};
@@ -111,10 +113,33 @@ impl Compiled {
     }
 
     fn execute(&self, frame: &Frame, pool: &mut Pool) -> Result<()> {
-        pool.run(&self.tasks, self.scratch_bytes, &|phase, task, scratch| {
-            let (step, phase) = self.phases[phase];
+        self.execute_phases(0..self.phases.len(), frame, pool)
+    }
+
+    fn execute_phases(&self, phases: Range<usize>, frame: &Frame, pool: &mut Pool) -> Result<()> {
+        pool.run(&self.tasks[phases.clone()], self.scratch_bytes, &|phase, task, scratch| {
+            let (step, phase) = self.phases[phases.start + phase];
             self.kernels[step].run(phase, task, &frame.steps[step], scratch);
         })
+    }
+
+    /// Each phase's median time, over whole runs.
+    fn time_phases(&self, frame: &Frame, pool: &mut Pool) -> Result<Vec<Timed>> {
+        const RUNS: usize = 7;
+        let mut times = vec![[Duration::ZERO; RUNS]; self.phases.len()];
+        for run in 0..RUNS {
+            for (phase, times) in times.iter_mut().enumerate() {
+                let start = Instant::now();
+                self.execute_phases(phase..phase + 1, frame, pool)?;
+                times[run] = start.elapsed();
+            }
+        }
+        let each = self.phases.iter().zip(&self.tasks).zip(times).map(|((&(step, phase), tasks), mut times)| Timed {
+            step: self.plan.steps[step].work.to_string(),
+            kernel: format!("phase {phase}, {tasks} tasks"),
+            time: *times.select_nth_unstable(RUNS / 2).1,
+        });
+        Ok(each.collect())
     }
 }
 
@@ -129,6 +154,11 @@ impl Executable for Compiled {
         self.execute(&frame, pool)?;
         let new = frame.outputs.into_iter().skip(into.len()).map(|plain| Arc::new(Data::new(plain)) as Buffer);
         Ok(into.iter().cloned().chain(new).collect())
+    }
+
+    fn profile(&self, inputs: &[Buffer]) -> Result<Vec<Timed>> {
+        let pool = &mut *self.context.pool.lock();
+        self.time_phases(&self.frame(&Vec::from_iter(inputs.iter().cloned().map(Some)), &[], pool)?, pool)
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
@@ -153,5 +183,9 @@ impl Replay for Bound {
             bytes.copy_from_slice(plain.region().get(0, bytes.len()));
         }
         Ok(())
+    }
+
+    fn profile(&mut self) -> Result<Vec<Timed>> {
+        self.compiled.time_phases(&self.frame, &mut self.compiled.context.pool.lock())
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tilewright_graph::{
-    ALIGNMENT, Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result,
+    ALIGNMENT, Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result, Timed,
 };
 use tilewright_kernel::{Binding, DiskCache, Driver, Kernel, KernelCache, Launch, Residence};
 
@@ -172,6 +172,18 @@ impl<D: Driver> Compiled<D> {
         Ok(launches.collect())
     }
 
+    /// What each of the plan's launches adds to the time of those before it.
+    pub fn time_each(&self, launches: &[Launch<D>]) -> Result<Vec<Timed>> {
+        let mut before = Duration::ZERO;
+        let each = self.calls.iter().enumerate().map(|(index, (step, Recipe { kernel, blocks, .. }, _))| {
+            let time = self.context.driver.time(launches[..=index].to_vec(), 1)?.saturating_sub(before);
+            before += time;
+            let kernel = format!("{}, {blocks} blocks of {}", kernel.name, kernel.threads);
+            Ok(Timed { step: self.plan.steps[*step].work.to_string(), kernel, time })
+        });
+        each.collect()
+    }
+
     /// A run whose outputs are those given, then new ones.
     fn prepare(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Run<D>> {
         let bindings =
@@ -195,6 +207,10 @@ impl<D: Driver> Executable for Compiled<D> {
         Ok(self.context.driver.time(self.prepare(inputs, &[])?.0, times)?.div_f64(times.max(1) as f64))
     }
 
+    fn profile(&self, inputs: &[Buffer]) -> Result<Vec<Timed>> {
+        self.time_each(&self.prepare(inputs, &[])?.0)
+    }
+
     fn engines(&self) -> Vec<Engine> {
         let steps = self.calls.chunk_by(|a, b| a.0 == b.0);
         steps.filter_map(|calls| calls.iter().find_map(|(_, recipe, _)| recipe.engine)).collect()
@@ -205,6 +221,6 @@ impl<D: Driver> Executable for Compiled<D> {
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
-        Ok(Box::new(Recorded::new(&self, inputs)?))
+        Ok(Box::new(Recorded::new(self, inputs)?))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tilewright_graph::{ALIGNMENT, Buffer, DType, Expr, Map, Replay, Result, Term, TermOp, Type, View, Work};
+use tilewright_graph::{ALIGNMENT, Buffer, DType, Expr, Map, Replay, Result, Term, TermOp, Timed, Type, View, Work};
 use tilewright_kernel::{Binding, Driver, Launch, Residence};
 
 use crate::backend::{Compiled, Context, binding};
@@ -13,7 +13,9 @@ use crate::kernels::{self, Input, Recipe, Site, Slot};
 const MAX_HOST_OUTPUT: usize = 4096;
 
 pub(crate) struct Recorded<D: Driver> {
-    context: Arc<Context<D>>,
+    compiled: Arc<Compiled<D>>,
+    /// The plan's own launches, without the one that brings the feeds.
+    launches: Vec<Launch<D>>,
     recording: D::Recording,
     /// All feeds, on the host, and where each starts.
     staging: Binding<D>,
@@ -22,7 +24,7 @@ pub(crate) struct Recorded<D: Driver> {
 }
 
 impl<D: Driver> Recorded<D> {
-    pub fn new(compiled: &Compiled<D>, inputs: &[Option<Buffer>]) -> Result<Self> {
+    pub fn new(compiled: Arc<Compiled<D>>, inputs: &[Option<Buffer>]) -> Result<Self> {
         let (context, plan) = (compiled.context.clone(), &compiled.plan);
         let fed = plan.inputs.iter().zip(inputs).filter(|(_, buffer)| buffer.is_none());
         let fed_bytes = staged_bytes(fed.map(|(ty, _)| ty));
@@ -45,12 +47,10 @@ impl<D: Driver> Recorded<D> {
         let outputs = plan.outputs.iter().map(|ty| context.allocate(ty.bytes(), residence(ty.bytes())));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
 
-        let mut launches = compiled.launches(&bindings, &outputs)?;
-        if fed_bytes > 0 {
-            launches.insert(0, copy(&context, &staging, &feeds)?);
-        }
-        let recording = context.driver.record(launches)?;
-        Ok(Recorded { context, recording, staging, feed_offsets, outputs })
+        let launches = compiled.launches(&bindings, &outputs)?;
+        let bring = (fed_bytes > 0).then(|| copy(&context, &staging, &feeds)).transpose()?;
+        let recording = context.driver.record(bring.into_iter().chain(launches.iter().cloned()).collect())?;
+        Ok(Recorded { compiled, launches, recording, staging, feed_offsets, outputs })
     }
 }
 
@@ -87,12 +87,16 @@ fn copy<D: Driver>(context: &Context<D>, from: &Binding<D>, to: &Binding<D>) -> 
 
 impl<D: Driver> Replay for Recorded<D> {
     fn run(&mut self, feeds: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
-        let driver = &self.context.driver;
+        let driver = &self.compiled.context.driver;
         for (bytes, &offset) in feeds.iter().zip(&self.feed_offsets) {
             driver.write(&self.staging.memory, offset, bytes)?;
         }
         driver.replay(&self.recording)?;
         driver.wait()?;
         self.outputs.iter().zip(outputs).try_for_each(|(output, bytes)| driver.read(&output.memory, bytes))
+    }
+
+    fn profile(&mut self) -> Result<Vec<Timed>> {
+        self.compiled.time_each(&self.launches)
     }
 }

@@ -66,6 +66,17 @@ pub struct Counters {
     pub disk_hits: usize,
 }
 
+/// One kernel's part of a run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Timed {
+    /// The step that it serves, as a [`Plan`] prints it.
+    pub step: String,
+    /// The kernel, and how its work is shared out.
+    pub kernel: String,
+    /// Its time.
+    pub time: Duration,
+}
+
 /// A plan that a device can run.
 pub trait Executable: Send + Sync {
     /// Starts one run, with a buffer for each input, and returns its outputs. The first of those go into the
@@ -77,6 +88,8 @@ pub trait Executable: Send + Sync {
         (0..times).try_for_each(|_| self.run(inputs, &[]).map(drop))?;
         Ok(start.elapsed().div_f64(times.max(1) as f64))
     }
+    /// Times each kernel, over many runs.
+    fn profile(&self, inputs: &[Buffer]) -> Result<Vec<Timed>>;
     /// The engine of each matmul step, in order.
     fn engines(&self) -> Vec<Engine>;
     /// Compiles what [`Executable::bind`] needs when the first `feeds` inputs are fed.
@@ -91,4 +104,6 @@ pub trait Executable: Send + Sync {
 pub trait Replay: Send {
     /// Runs with these bytes for the fed inputs, waits, and copies the outputs out. The caller checks the sizes.
     fn run(&mut self, feeds: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()>;
+    /// Times each kernel, over many runs on the last feeds.
+    fn profile(&mut self) -> Result<Vec<Timed>>;
 }

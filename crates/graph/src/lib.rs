@@ -25,7 +25,7 @@ mod terms;
 mod view;
 mod window;
 
-pub use backend::{Backend, Buffer, Counters, Executable, HostBytes, Replay};
+pub use backend::{Backend, Buffer, Counters, Executable, HostBytes, Replay, Timed};
 pub use custom::{Custom, CustomStep, Routine, Strided};
 pub use dtype::{DType, Type};
 pub use error::{Error, Result};

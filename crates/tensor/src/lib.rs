@@ -22,6 +22,7 @@ mod ops;
 mod packed;
 mod plans;
 mod print;
+mod profile;
 mod program;
 mod tape;
 mod tensor;
@@ -32,19 +33,22 @@ mod warm;
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
 pub use tilewright_graph::packed::Format;
-pub use tilewright_graph::{Counters, DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, ensure};
+pub use tilewright_graph::{Counters, DType, Engine, Error, Fusion, Plan, ReduceOp, Result, Tiling, Timed, ensure};
 pub use tilewright_kernel::{CacheEntry, Capabilities, DiskCache, EntryKind};
 
 pub use self::compile::{Compiled, Tensors, compile};
 pub use self::device::{Device, DeviceName};
 pub use self::element::Element;
 pub use self::eval::{eval, plan, reference};
-pub use self::files::{MappedFile, load_npy, load_npz, load_safetensors, save_npy, save_npz, save_safetensors};
+pub use self::files::{
+    MappedFile, load_npy, load_npz, load_safetensors, save_npy, save_npz, save_safetensors, write_whole,
+};
 pub use self::operand::{Operand, Scalar};
 pub use self::ops::{Attention, Draw, MAX_POSITION, Pages, Rotation, random_key};
 pub use self::ops::{Axes, INFER, Keep, Pairing, Rope, RopeOptions, Span, Spans};
 pub use self::ops::{Coordinates, Filter, Padding, Resize, Rounding, Window};
 pub use self::ops::{Sampler, SamplerLayout, SamplerRow, Sampling, Stage};
+pub use self::profile::profile;
 pub use self::program::Program;
 pub use self::tape::{Memory, Segment, Tape};
 pub use self::tensor::Tensor;

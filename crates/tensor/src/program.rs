@@ -2,7 +2,7 @@ use tilewright_graph::{Fusion, Replay, Result, Type, ensure};
 
 use crate::tensor::Source;
 use crate::trace::Trace;
-use crate::{Device, Tensor};
+use crate::{Device, Tensor, profile};
 
 /// A graph compiled once and replayed with new inputs. A run neither compiles nor allocates.
 ///
@@ -46,7 +46,8 @@ impl Program {
     pub fn run(&mut self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
         check_sizes("input", &self.inputs, inputs.iter().map(|bytes| bytes.len()))?;
         check_sizes("output", &self.outputs, outputs.iter().map(|bytes| bytes.len()))?;
-        self.replay.run(inputs, outputs)
+        self.replay.run(inputs, outputs)?;
+        profile::note(|| self.replay.profile())
     }
 }
 

@@ -8,7 +8,7 @@ use tilewright_graph::{Buffer, Error, Executable, Fusion, Result, Role, Type};
 use crate::eval::Buffers;
 use crate::tensor::{Node, Source};
 use crate::trace::Trace;
-use crate::{Device, Tensor};
+use crate::{Device, Tensor, profile};
 
 /// Records a program as [`Segment`]s. Its placeholders stand for numbered values in a [`Memory`]: the inputs, and then
 /// what each segment computes. Between segments the host may read a value and choose what comes next.
@@ -117,6 +117,7 @@ impl Segment {
             Input::Captured(buffer) => Ok(buffer.clone()),
         });
         let inputs: Buffers = buffers.collect::<Result<_>>()?;
+        profile::note(|| executable.profile(&inputs))?;
         for (ty, buffer) in self.results.iter().zip(executable.run(&inputs, &[])?) {
             memory.values.insert(memory.count, Tensor::leaf(ty.clone(), Source::placed(&self.device, buffer)));
             memory.count += 1;

@@ -37,7 +37,12 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         Some(Target::Jit(arguments)) => jit::run(arguments, options, out),
         Some(Target::Ops(arguments)) => ops::run(arguments, options, out),
         None => match &arguments.model {
-            model::Arguments { model: Some(model), iterations, warmup, .. } if arguments.onnx.apply_to(model) => {
+            model::Arguments { model: Some(model), iterations, warmup, profile, .. }
+                if arguments.onnx.apply_to(model) =>
+            {
+                if profile.is_wanted() {
+                    return Err("to time an ONNX model's kernels, use `inspect MODEL --profile`".into());
+                }
                 let repeats = onnx::Repeats { warmup: *warmup, iterations: iterations.map(usize::from) };
                 onnx::run(model, &arguments.onnx, repeats, options, out)
             }

@@ -34,7 +34,7 @@ fn named(
 }
 
 /// Fills a new file beside `path` and then renames it, so readers, and maps of the old file, never see a part.
-fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Outcome) -> Result<()> {
+pub fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Outcome) -> Result<()> {
     let attempt = || -> Outcome {
         let folder = path.parent().ok_or("this is not the name of a file")?;
         // Made as any other file is, since temporary files are otherwise private to their owner.

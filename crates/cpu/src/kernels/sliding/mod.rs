@@ -61,12 +61,14 @@ type Finish<'a, 'b> = &'a mut Finisher<'b>;
 impl<'a> Finisher<'a> {
     fn new(kernel: &'a SlidingKernel, io: &'a Io, scratch: &'a mut [u32]) -> Self {
         let expr = &kernel.epilogue.expr;
-        let loads = expr.terms.iter().filter_map(|term| Some((&io.inputs[input_of(term)?], term.op.view()?, term.dtype)));
-        let streams = loads.chain([(&io.outputs[0], &kernel.target, expr.dtype())]).filter_map(|(region, view, dtype)| {
-            let is_stream = matches!(view.strides[..], [1.., 1]) && dtype.size() == 4;
-            // The slice is empty: it only says where to ask.
-            is_stream.then(|| (region.get(view.offset, 0), view.strides[0]))
-        });
+        let loads =
+            expr.terms.iter().filter_map(|term| Some((&io.inputs[input_of(term)?], term.op.view()?, term.dtype)));
+        let streams =
+            loads.chain([(&io.outputs[0], &kernel.target, expr.dtype())]).filter_map(|(region, view, dtype)| {
+                let is_stream = matches!(view.strides[..], [(1..), 1]) && dtype.size() == 4;
+                // The slice is empty: it only says where to ask.
+                is_stream.then(|| (region.get(view.offset, 0), view.strides[0]))
+            });
         Finisher { kernel, io, scratch, streams: streams.collect() }
     }
 
