@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use tilewright::{Device, DeviceName, Program, Tensor};
+use tilewright::{Device, DeviceName, Hardware, Program, Tensor};
 
 use crate::bench::{Timing, time};
 use crate::{Options, Result, write_json};
@@ -25,8 +25,8 @@ struct Rates {
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let gpus =
         (0..Device::cuda_count().unwrap_or(0).max(1)).map(|index| (format!("cuda:{index}"), DeviceName::Cuda(index)));
-    let names =
-        [("cpu".into(), DeviceName::Cpu)].into_iter().chain(gpus).chain([("wgpu:0".into(), DeviceName::Wgpu(0))]);
+    let others = (0..Device::wgpu_adapters().len().max(1)).map(|index| (format!("wgpu:{index}"), DeviceName::Wgpu(index)));
+    let names = [("cpu".into(), DeviceName::Cpu)].into_iter().chain(gpus).chain(others);
     let entries =
         names.map(|(name, which)| match options.open(which).and_then(|device| Ok((measure(&device)?, device))) {
             Ok((rates, device)) => {
@@ -55,7 +55,11 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
 
 /// Rates that our own matmul reaches, at sizes past the device's caches.
 fn measure(device: &Device) -> Result<Rates> {
-    let (wide, side) = if device.name() == "cpu" { (16_384, 1024) } else { (65_536, 4096) };
+    let (wide, side) = match device.capabilities().map(|gpu| gpu.hardware) {
+        Some(Hardware::Software) => (1024, 256),
+        Some(Hardware::Discrete) => (65_536, 4096),
+        Some(Hardware::Integrated) | None => (16_384, 1024),
+    };
     Ok(Rates {
         memory_gb_per_s: (wide * 4096 * 4) as f64 / matmul_us(device, 1, wide, 4096)? / 1e3,
         matmul_gflop_per_s: 2.0 * (side as f64).powi(3) / matmul_us(device, side, side, side)? / 1e3,

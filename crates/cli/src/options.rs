@@ -13,7 +13,7 @@ use crate::Result;
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
 pub struct Options {
-    /// auto, cpu, cuda, cuda:N, or sim to check GPU kernels on the CPU
+    /// auto, cpu, cuda[:N], wgpu[:N], or sim to check GPU kernels on the CPU
     #[arg(long, global = true, default_value = "auto")]
     pub device: DeviceName,
     /// CPU threads [default: all cores]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tilewright_graph::{ALIGNMENT, Error, Result, ensure};
-use tilewright_kernel::Residence;
+use tilewright_graph::{Error, Result, ensure};
+use tilewright_kernel::{Residence, size_class};
 
 use crate::context::{Context, check};
 
@@ -31,11 +31,6 @@ pub struct Memory {
     pub(crate) address: CUdeviceptr,
     capacity: usize,
     residence: Residence,
-}
-
-/// Rounds a size up, by at most 1/32, so that near sizes share blocks.
-fn size_class(bytes: usize) -> usize {
-    bytes.max(1).next_multiple_of((1 << bytes.max(1).ilog2() >> 5).max(ALIGNMENT))
 }
 
 impl Pool {

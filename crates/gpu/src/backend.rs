@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tilewright_graph::{
-    ALIGNMENT, Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Place, Plan, Replay, Result, Timed,
+    Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Limits, Place, Plan, Replay, Result, Timed,
 };
 use tilewright_kernel::{Binding, DiskCache, Driver, Kernel, KernelCache, Launch, Residence};
 
+use crate::arena::Arena;
 use crate::kernels::{Recipe, Slot};
 use crate::replay::{self, Recorded};
 use crate::schedule;
@@ -102,6 +103,10 @@ impl<D: Driver> Backend for Gpu<D> {
         self.0.driver.free_memory()
     }
 
+    fn limits(&self) -> Limits {
+        self.0.driver.capabilities().limits
+    }
+
     fn wait(&self) -> Result<()> {
         self.0.driver.wait()
     }
@@ -113,8 +118,8 @@ impl<D: Driver> Backend for Gpu<D> {
             .flat_map(|(step, recipes)| recipes.iter().map(move |recipe| (step, recipe)))
             .map(|(step, recipe)| (step, recipe.clone(), modules[&Arc::as_ptr(&recipe.kernel)].clone()))
             .collect();
-        let scratch_bytes = calls.iter().map(|(_, recipe, _)| recipe.scratch_bytes).max().unwrap_or(0);
-        Ok(Arc::new(Compiled { context: self.0.clone(), plan, calls, scratch_bytes }))
+        let arena = Arena::new(&plan, calls.iter().map(|(_, recipe, _)| recipe), self.limits());
+        Ok(Arc::new(Compiled { context: self.0.clone(), plan, calls, arena }))
     }
 
     fn is_cached(&self, plan: &Plan) -> Result<bool> {
@@ -136,29 +141,25 @@ pub(crate) struct Compiled<D: Driver> {
     pub plan: Arc<Plan>,
     /// Each launch's step, recipe and module.
     calls: Vec<(usize, Recipe, Arc<D::Module>)>,
-    /// Room after the arena, for what one step's launches hand to each other.
-    scratch_bytes: usize,
+    arena: Arena,
 }
 
 impl<D: Driver> Compiled<D> {
     /// The plan's launches over these buffers and a new arena.
     pub fn launches(&self, inputs: &[Binding<D>], outputs: &[Binding<D>]) -> Result<Vec<Launch<D>>> {
         let plan = &self.plan;
-        let scratch = plan.arena_bytes.next_multiple_of(ALIGNMENT);
-        let arena = self.context.allocate(scratch + self.scratch_bytes, Residence::Device)?;
+        let arena = self.arena.allocate(&self.context)?;
         let locate = |value: usize| match plan.values[value].place {
             Place::Input(index) => inputs[index].clone(),
             Place::Output(index) => outputs[index].clone(),
-            Place::Arena(offset) => Binding { offset, bytes: plan.values[value].ty.bytes(), ..arena.clone() },
+            Place::Arena(offset) => arena(offset, plan.values[value].ty.bytes()),
         };
         let can_overlap = self.context.driver.capabilities().overlap;
         let launches = self.calls.iter().enumerate().map(|(index, (step, recipe, module))| {
             let buffers = recipe.slots.iter().map(|slot| match *slot {
                 Slot::Input(index) => locate(plan.steps[*step].inputs[index]),
                 Slot::Output(index) => locate(plan.steps[*step].outputs[index]),
-                Slot::Scratch(region) => {
-                    Binding { offset: scratch + region.offset, bytes: region.bytes, ..arena.clone() }
-                }
+                Slot::Scratch(region) => arena(self.arena.scratch + region.offset, region.bytes),
             });
             Launch {
                 module: module.clone(),

@@ -1,5 +1,6 @@
 //! The GPU back end: each kernel written once, and plans that run on any [`tilewright_kernel::Driver`].
 
+mod arena;
 mod backend;
 mod kernels;
 mod replay;

@@ -3,7 +3,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Engine, Plan, Result};
+use crate::{Engine, Limits, Plan, Result};
 
 /// Memory on a device. Only the back end that made it knows what is inside.
 pub type Buffer = Arc<dyn Any + Send + Sync>;
@@ -43,6 +43,10 @@ pub trait Backend: Send + Sync {
     fn wait(&self) -> Result<()>;
     /// The bytes that can still be allocated, if that is known.
     fn free_memory(&self) -> Option<usize>;
+    /// What its plans must keep within.
+    fn limits(&self) -> Limits {
+        Limits::NONE
+    }
     /// Prepares a plan, compiling the kernels that it lacks.
     fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>>;
     /// Whether loading the plan would compile nothing.

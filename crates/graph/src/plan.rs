@@ -1,7 +1,7 @@
 use std::fmt;
 
 use crate::lower::{Draft, lower};
-use crate::{Graph, Result, Role, Step, Type, Work, fuse, memory};
+use crate::{Graph, Limits, Result, Role, Step, Type, Work, fuse, memory};
 
 /// Where a value lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +52,14 @@ pub struct Plan {
 impl Plan {
     /// Lowers, fuses and lays out a graph.
     pub fn new(graph: &Graph, fusion: Fusion) -> Result<Plan> {
+        Plan::within(graph, fusion, Limits::NONE)
+    }
+
+    /// The same, fusing only as far as a launch can reach.
+    pub fn within(graph: &Graph, fusion: Fusion, limits: Limits) -> Result<Plan> {
         let (mut values, mut drafts) = lower(graph)?;
         if fusion == Fusion::On {
-            drafts = fuse::fuse(&values, drafts);
+            drafts = fuse::fuse(&values, drafts, limits);
         }
         let steps: Vec<Step> = drafts.into_iter().map(seal).collect();
         let arena_bytes = memory::place(&mut values, &steps);

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tilewright_graph::Result;
+use tilewright_graph::{ALIGNMENT, Limits, Result, ensure};
 
 use crate::Kernel;
 
@@ -22,6 +22,32 @@ pub struct Capabilities {
     pub matrix: MatrixUnit,
     /// About how many multiply-adds they do in a cycle of one multiprocessor, with f32 sums.
     pub matrix_rate: u32,
+    /// Its matrix instructions through Metal or Vulkan. They need subgroups of exactly `subgroup` threads.
+    pub squares: Option<SquareUnit>,
+    /// How much one launch can reach.
+    pub limits: Limits,
+    /// What kind of device it is.
+    pub hardware: Hardware,
+}
+
+/// What runs a device's kernels, from the most preferred to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Hardware {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// The host's cores, posing as a GPU.
+    Software,
+}
+
+/// Which [`crate::ir::Cooperative`] products a device has. All have f32 sums, and operands of f16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SquareUnit {
+    /// The rows, columns and depth of one: 8 or 16.
+    pub side: u32,
+    /// Whether operands may be f32 too.
+    pub has_f32: bool,
 }
 
 /// The matrix instructions that a device has. Each level has those before it, and needs subgroups of 32.
@@ -47,6 +73,9 @@ impl Capabilities {
         shared_bytes: 16 << 10,
         matrix: MatrixUnit::Absent,
         matrix_rate: 0,
+        squares: None,
+        limits: Limits::PORTABLE,
+        hardware: Hardware::Discrete,
     };
 
     /// An NVIDIA GPU, with its compute capability as in `sm_90`.
@@ -65,8 +94,27 @@ impl Capabilities {
             shared_bytes: shared_kib << 10,
             matrix,
             matrix_rate,
+            squares: None,
+            limits: Limits::NONE,
+            hardware: Hardware::Discrete,
         }
     }
+
+    /// Refuses a launch that needs more bindings than the device has.
+    pub fn check_bindings(&self, kernel: &str, needed: usize) -> Result<()> {
+        let Limits { bindings, binding_bytes } = self.limits;
+        ensure!(
+            needed <= bindings,
+            "the kernel `{kernel}` needs {needed} buffers of up to {} MiB, and this GPU gives a kernel {bindings}",
+            binding_bytes >> 20
+        );
+        Ok(())
+    }
+}
+
+/// Rounds an allocation's size up, by at most 1/32, so that near sizes can reuse each other's memory.
+pub fn size_class(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of((1 << bytes.max(1).ilog2() >> 5).max(ALIGNMENT))
 }
 
 /// Where memory is.

@@ -30,7 +30,7 @@ mod verify;
 pub mod wgsl;
 
 pub use cache::{CacheEntry, Choices, DiskCache, EntryKind, KernelCache, Recent, Tally};
-pub use driver::{Binding, Capabilities, Driver, Launch, MatrixUnit, Residence};
+pub use driver::{Binding, Capabilities, Driver, Hardware, Launch, MatrixUnit, Residence, SquareUnit, size_class};
 pub use ir::{Kernel, Usage};
 pub use lang::{Array, Builder, Operand, Val, Variable};
 pub use sim::Simulator;

@@ -2,7 +2,7 @@
 
 use tilewright_graph::{DType, Error, Result};
 
-use crate::ir::{Access, Kernel, Matrix, Memory, Operation, Statement, Unary, Value};
+use crate::ir::{Access, Cooperative, Kernel, Matrix, Memory, Operation, Statement, Unary, Value};
 
 impl Kernel {
     /// Fails with the first ill-formed statement.
@@ -89,6 +89,11 @@ impl Kernel {
                     && sums.len() <= 128
                     && sums.iter().all(|&sum| self.variables.get(sum) == Some(&F32));
                 summed && matches!(dtype, DType::F16 | DType::BF16) && operands.iter().all(|value| ty(value) == U32)
+            }
+            Statement::Cooperative(Cooperative::Add { factor, .. }) => ty(factor) == F32,
+            Statement::Cooperative(Cooperative::Multiply { sums, a, b, .. }) if sums.len() != a.len() * b.len() => false,
+            Statement::Cooperative(instruction) => {
+                matches!(instruction.squares().0, DType::F16 | F32) && instruction.operands().iter().all(|at| ty(at) == U32)
             }
             Statement::Loop { counter, start, end, step, .. } => [counter, start, end, step].map(ty) == [U32; 4],
             Statement::Barrier | Statement::Release | Statement::Wait => true,

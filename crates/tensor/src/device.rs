@@ -6,25 +6,26 @@ use tilewright_cpu::{Cpu, Isa};
 use tilewright_cuda::Cuda;
 use tilewright_gpu::Gpu;
 use tilewright_graph::{Backend, Counters, DType, Error, Executable, Fusion, Result, Role, Type};
-use tilewright_kernel::{Capabilities, Choices, DiskCache, Driver, Simulator};
+use tilewright_kernel::{Capabilities, Choices, DiskCache, Driver, Hardware, Simulator};
+use tilewright_wgpu::{Adapter, Extra, Wgpu};
 
 use crate::Tensor;
 use crate::plans::Plans;
 use crate::tensor::Source;
 use crate::trace::Trace;
 
-/// A device as users name it: `auto`, `cpu`, `cuda`, `cuda:1` or `sim`.
+/// A device as users name it: `auto`, `cpu`, `cuda`, `cuda:1`, `wgpu`, `wgpu:1` or `sim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceName {
-    /// The first NVIDIA GPU if one is usable, else the CPU.
+    /// The first NVIDIA GPU if one is usable, else the first other GPU, else the CPU.
     #[default]
     Auto,
     /// This machine's cores.
     Cpu,
     /// The NVIDIA GPU with this index.
     Cuda(usize),
-    /// A GPU through Metal, Vulkan or DX12, for which there is no driver yet.
+    /// The GPU with this index in [`Device::wgpu_adapters`], through Metal, Vulkan or DX12.
     Wgpu(usize),
     /// GPU kernels run and checked on the CPU, slowly.
     Sim,
@@ -40,7 +41,7 @@ impl FromStr for DeviceName {
             ("sim", None) => Ok(DeviceName::Sim),
             ("cuda", index @ (None | Some(Ok(_)))) => Ok(DeviceName::Cuda(index.map_or(0, Result::unwrap_or_default))),
             ("wgpu", index @ (None | Some(Ok(_)))) => Ok(DeviceName::Wgpu(index.map_or(0, Result::unwrap_or_default))),
-            _ => Err(Error::Invalid(format!("`{name}` is not a device; use auto, cpu, cuda, cuda:N or sim"))),
+            _ => Err(Error::Invalid(format!("`{name}` is not a device; use auto, cpu, cuda[:N], wgpu[:N] or sim"))),
         }
     }
 }
@@ -52,6 +53,7 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     name: String,
     description: String,
+    capabilities: Option<Capabilities>,
     backend: Box<dyn Backend>,
     plans: Plans,
     choices: Choices,
@@ -62,7 +64,7 @@ impl Device {
     /// all that the process may use.
     pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
         match (name, threads) {
-            (DeviceName::Auto, _) => Device::cuda(0).or_else(|_| Device::open(DeviceName::Cpu, threads)),
+            (DeviceName::Auto, _) => Device::first_gpu(DiskCache::from_env()).map_or_else(|| Device::open(DeviceName::Cpu, threads), Ok),
             (DeviceName::Cpu, None) => Device::cpu(),
             _ => Device::open_with_cache(name, threads, DiskCache::from_env()),
         }
@@ -71,8 +73,7 @@ impl Device {
     /// The same, but with this disk cache, or none, in place of [`DiskCache::from_env`]. The device is a new one.
     pub fn open_with_cache(name: DeviceName, threads: Option<usize>, disk: Option<DiskCache>) -> Result<Device> {
         match name {
-            DeviceName::Auto => Device::open_with_cache(DeviceName::Cuda(0), threads, disk.clone())
-                .or_else(|_| Device::open_with_cache(DeviceName::Cpu, threads, disk)),
+            DeviceName::Auto => Device::first_gpu(disk.clone()).map_or_else(|| Device::open_with_cache(DeviceName::Cpu, threads, disk), Ok),
             DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(cores), Isa::best(), disk),
             DeviceName::Cuda(index) => {
                 let driver = Cuda::open(index, disk.clone())?;
@@ -81,9 +82,17 @@ impl Device {
                     format!("{}, sm_{}, {} multiprocessors, {} MiB", p.name, p.sm, p.processors, p.memory >> 20);
                 Ok(Device::new_gpu(format!("cuda:{index}"), description, driver, disk))
             }
-            DeviceName::Wgpu(_) => Err(Error::Device("this version has no wgpu driver; use cpu or cuda".into())),
+            DeviceName::Wgpu(index) => Device::new_wgpu(index, &Extra::unwanted()?, disk),
             DeviceName::Sim => Ok(Device::new_simulator(Capabilities::cuda(90, 4), disk)),
         }
+    }
+
+    /// An NVIDIA GPU through CUDA, or else any other that is not software.
+    fn first_gpu(disk: Option<DiskCache>) -> Option<Device> {
+        Device::open_with_cache(DeviceName::Cuda(0), None, disk.clone()).ok().or_else(|| {
+            Device::wgpu_adapters().first().filter(|adapter| adapter.capabilities.hardware != Hardware::Software)?;
+            Device::open_with_cache(DeviceName::Wgpu(0), None, disk).ok()
+        })
     }
 
     /// The process's shared CPU device, on all cores.
@@ -107,6 +116,26 @@ impl Device {
         tilewright_cuda::device_count()
     }
 
+    /// The GPU with this index in [`Device::wgpu_adapters`].
+    pub fn wgpu(index: usize) -> Result<Device> {
+        Device::open_with_cache(DeviceName::Wgpu(index), None, DiskCache::from_env())
+    }
+
+    /// The same, as if it lacked these extras.
+    pub fn wgpu_without(index: usize, extras: &[Extra]) -> Result<Device> {
+        Device::new_wgpu(index, extras, DiskCache::from_env())
+    }
+
+    /// What Metal, Vulkan and DX12 offer: discrete GPUs, then integrated ones, then software. None is opened.
+    pub fn wgpu_adapters() -> Vec<Adapter> {
+        tilewright_wgpu::adapters()
+    }
+
+    fn new_wgpu(index: usize, without: &[Extra], disk: Option<DiskCache>) -> Result<Device> {
+        let driver = Wgpu::open(index, without)?;
+        Ok(Device::new_gpu(format!("wgpu:{index}"), driver.adapter().to_string(), driver, disk))
+    }
+
     /// A simulated GPU, which reports faults in kernels as errors. It has no disk cache.
     pub fn simulator(capabilities: Capabilities) -> Device {
         Device::new_simulator(capabilities, None)
@@ -119,17 +148,17 @@ impl Device {
 
     fn new_gpu(name: String, description: String, driver: impl Driver, disk: Option<DiskCache>) -> Device {
         let choices = Choices::new(driver.identity().into(), disk.clone());
-        Device::new(name, description, Gpu::with_cache(driver, disk), choices)
+        Device::new(name, description, Some(driver.capabilities()), Gpu::with_cache(driver, disk), choices)
     }
 
     fn new_cpu(threads: usize, isa: Isa, disk: Option<DiskCache>) -> Result<Device> {
         let description = format!("{threads} thread{}, {isa}", if threads == 1 { "" } else { "s" });
         let choices = Choices::new(format!("CPU, {description}"), disk);
-        Ok(Device::new("cpu".into(), description, Cpu::new(threads, isa)?, choices))
+        Ok(Device::new("cpu".into(), description, None, Cpu::new(threads, isa)?, choices))
     }
 
-    fn new(name: String, description: String, backend: impl Backend + 'static, choices: Choices) -> Device {
-        Device(Arc::new(Inner { name, description, backend: Box::new(backend), plans: Plans::new(), choices }))
+    fn new(name: String, description: String, capabilities: Option<Capabilities>, backend: impl Backend + 'static, choices: Choices) -> Device {
+        Device(Arc::new(Inner { name, description, capabilities, backend: Box::new(backend), plans: Plans::new(), choices }))
     }
 
     /// Its name, such as `cuda:0`.
@@ -140,6 +169,11 @@ impl Device {
     /// The hardware, in a few words.
     pub fn description(&self) -> &str {
         &self.0.description
+    }
+
+    /// What kind of GPU it is and what its kernels may assume, unless it is the CPU.
+    pub fn capabilities(&self) -> Option<Capabilities> {
+        self.0.capabilities
     }
 
     /// The bytes of memory that it has left, if it can tell.

@@ -66,7 +66,7 @@ impl Plans {
         let graph = trace.graph()?;
         let nodes = graph.nodes().len();
         tracing::debug!(nodes, "planning: no cached plan has these operations, constants and input types");
-        let executable = backend.load(Arc::new(Plan::new(&graph, fusion)?))?;
+        let executable = backend.load(Arc::new(Plan::within(&graph, fusion, backend.limits())?))?;
         let cached = Cached { signature: trace.signature(), fusion, executable: executable.clone() };
         self.entries.insert(hash(trace, fusion), cached, nodes);
         Ok(executable)

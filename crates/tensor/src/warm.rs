@@ -74,7 +74,7 @@ impl Device {
         let Some(trace) = to_run(tensors)? else { return Ok(true) };
         for trace in weights(&trace)?.iter().chain([&trace]) {
             if self.plans().find(trace, Fusion::On).is_none()
-                && !self.backend().is_cached(&Plan::new(&trace.graph()?, Fusion::On)?)?
+                && !self.backend().is_cached(&Plan::within(&trace.graph()?, Fusion::On, self.backend().limits())?)?
             {
                 return Ok(false);
             }

@@ -18,7 +18,8 @@ impl Fuser<'_> {
                 let Work::Sliding(sliding) = self.work(host)? else { return None };
                 let work = Work::Sliding(Box::new(with_epilogue(sliding, value, map, outputs[0])?));
                 // If the map needs a later value, the window waits for it.
-                Some((host, if value == read[0] { host } else { at }, Draft { work, outputs: outputs.clone() }))
+                let position = if value == read[0] { host } else { at };
+                self.fits(&work, outputs).then(|| (host, position, Draft { work, outputs: outputs.clone() }))
             });
             if let Some((host, position, draft)) = joined {
                 self.take(at);
@@ -64,6 +65,10 @@ impl Fuser<'_> {
         let (value, view) = expr.as_load()?;
         let is_whole = *view == View::dense(&expr.dims) && expr.rows() * expr.width() == self.values[value].ty.count();
         let writer = self.writer[value].filter(|_| is_whole && self.is_internal(value))?;
+        // A join that takes several bindings would take them from every step that it housed.
+        if self.values[home].ty.bytes() > self.limits.binding_bytes {
+            return None;
+        }
         // A copy costs less than what readers would lose with their wide loads.
         if self.readers[value].len() > 1 && view.rows_align_to(8) && !target.rows_align_to(8) {
             return None;

@@ -16,7 +16,8 @@ impl Fuser<'_> {
                 continue;
             }
             let absorbed = |&reader: &usize| {
-                Some((reader, absorb(self.work(reader).filter(|work| accepts(map, work))?, value, map)?))
+                let draft = self.steps[reader].as_ref().filter(|draft| accepts(map, &draft.work))?;
+                Some((reader, absorb(&draft.work, value, map).filter(|work| self.fits(work, &draft.outputs))?))
             };
             for (reader, work) in Vec::from_iter(self.readers[value].iter().filter_map(absorbed)) {
                 let mut draft = self.take(reader);

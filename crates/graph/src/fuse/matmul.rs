@@ -18,10 +18,12 @@ impl Fuser<'_> {
         for at in 0..self.steps.len() {
             let Some(Work::Matmul(Matmul { a, branches, tiling })) = self.work(at) else { continue };
             let key = (a.clone(), *tiling, branches[0].layouts.is_empty());
-            let ready = branches[0].matrices[0].clone().inputs_mut().filter_map(|value| self.writer[*value]).max();
+            let mut added = Vec::from_iter(branches[0].matrices[0].clone().inputs_mut().map(|value| *value));
+            let ready = added.iter().filter_map(|&value| self.writer[value]).max();
+            added.extend(self.steps[at].iter().flat_map(|guest| &guest.outputs));
             let host = hosts.get(&key).copied().filter(|&host| {
-                matches!(self.work(host), Some(Work::Matmul(m)) if m.branches.len() < MAX_MATRICES)
-                    && ready < Some(host)
+                let Some(Draft { work: work @ Work::Matmul(m), outputs }) = &self.steps[host] else { return false };
+                m.branches.len() < MAX_MATRICES && ready < Some(host) && self.fits(work, &[&added[..], outputs].concat())
             });
             let Some(host) = host else {
                 hosts.insert(key, at);
@@ -39,7 +41,8 @@ impl Fuser<'_> {
     /// Moves an elementwise map into the matmul whose outputs it alone reads.
     pub(super) fn attach_epilogues(&mut self) {
         for at in 0..self.steps.len() {
-            if let Some((host, position, draft)) = self.with_epilogue(at) {
+            if let Some((host, position, draft)) = self.with_epilogue(at)
+ && self.fits(&draft.work, &draft.outputs) {
                 self.take(at);
                 self.take(host);
                 self.put(position, draft);

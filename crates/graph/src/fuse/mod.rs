@@ -7,19 +7,24 @@ mod matmul;
 use std::collections::BTreeSet;
 
 use crate::lower::Draft;
-use crate::{Place, Value, Work};
+use crate::{Limits, Place, Value, Work};
+
+/// The bindings that a step's launches may need for what they hand to each other.
+const SCRATCH_BINDINGS: usize = 2;
 
 /// Steps in the order in which they run, with who writes and reads each value.
 struct Fuser<'a> {
     values: &'a [Value],
+    limits: Limits,
     steps: Vec<Option<Draft>>,
     writer: Vec<Option<usize>>,
     readers: Vec<BTreeSet<usize>>,
 }
 
-pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>) -> Vec<Draft> {
+pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>, limits: Limits) -> Vec<Draft> {
     let mut fuser = Fuser {
         values,
+        limits,
         steps: drafts.iter().map(|_| None).collect(),
         writer: vec![None; values.len()],
         readers: vec![BTreeSet::new(); values.len()],
@@ -54,6 +59,17 @@ impl Fuser<'_> {
 
     fn work(&self, at: usize) -> Option<&Work> {
         self.steps[at].as_ref().map(|draft| &draft.work)
+    }
+
+    /// Whether one launch can reach all that this work reads, and these other values.
+    fn fits(&self, work: &Work, others: &[usize]) -> bool {
+        if self.limits == Limits::NONE {
+            return true;
+        }
+        let mut values = BTreeSet::from_iter(others.iter().copied());
+        work.clone().for_each_input(|&mut value| _ = values.insert(value));
+        let sizes = values.into_iter().map(|value| self.values[value].ty.bytes());
+        self.limits.bindings_for(sizes) + SCRATCH_BINDINGS <= self.limits.bindings
     }
 
     /// Whether nothing outside the plan sees the value.

@@ -2,12 +2,14 @@
 //!
 //! Values are bool, i32, u32 or f32. There are no pointers: memory is an array and an index.
 
+mod cooperative;
 mod matrix;
 
 use std::fmt;
 
 use tilewright_graph::{BinaryOp, DType};
 
+pub use self::cooperative::{Cooperative, Square, Squares};
 pub use self::matrix::{Extent, Left, Matrix, Place, Tile, TileMap};
 
 /// An SSA value, visible from its definition to the end of the enclosing body. Operands have lower numbers.
@@ -151,6 +153,8 @@ pub enum Statement {
     Fork(Value, Vec<Statement>),
     /// An instruction of the tensor cores or the copy engine.
     Matrix(Matrix),
+    /// A matrix instruction of Metal or Vulkan.
+    Cooperative(Cooperative),
     /// Waits for the whole block, and orders its use of shared memory.
     Barrier,
     /// Lets the next launch start, as far as its own wait.
@@ -169,6 +173,7 @@ impl Statement {
             Statement::Store(values, access) => address(access).chain(values.iter().copied()).collect(),
             Statement::Set(_, value) | Statement::If(value, _) | Statement::Fork(value, _) => vec![*value],
             Statement::Matrix(instruction) => instruction.operands(),
+            Statement::Cooperative(instruction) => instruction.operands(),
             Statement::Loop { start, end, step, .. } => vec![*start, *end, *step],
             Statement::Barrier | Statement::Release | Statement::Wait => vec![],
         }
@@ -210,6 +215,8 @@ pub struct Kernel {
     pub shared: Vec<u32>,
     /// Each variable's type.
     pub variables: Vec<DType>,
+    /// Each subgroup's sums.
+    pub squares: Squares,
     /// Each value's type.
     pub types: Vec<DType>,
     /// What each thread does.

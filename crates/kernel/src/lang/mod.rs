@@ -2,6 +2,7 @@
 
 mod array;
 mod collective;
+mod cooperative;
 mod matrix;
 mod value;
 

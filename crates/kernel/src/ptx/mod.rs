@@ -114,6 +114,7 @@ impl Emitter<'_> {
                     self.body(body);
                     self.line(format_args!("add.u32 {i}, {i}, {step};\nbra loop{label};\nend{label}:"));
                 }
+                Statement::Cooperative(_) => self.line(format_args!("needs_cooperative_matrices;")),
                 Statement::Barrier => self.line(format_args!("bar.sync 0;")),
                 Statement::Release => self.line(format_args!("griddepcontrol.launch_dependents;")),
                 Statement::Wait => self.line(format_args!("griddepcontrol.wait;")),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tilewright_graph::{BinaryOp, DType, UnaryOp, cast};
 
 use super::Simulator;
@@ -18,7 +19,7 @@ pub(super) struct Machine<'a> {
     pub launch: &'a Launch<Simulator>,
     pub kernel: &'a Kernel,
     pub threads: usize,
-    subgroup: usize,
+    pub subgroup: usize,
     block: u32,
     pub waited: bool,
     /// For each buffer, whether a launch that may still be running writes it.
@@ -29,6 +30,8 @@ pub(super) struct Machine<'a> {
     pub shared: Vec<(Binding<Simulator>, Races)>,
     buffer_races: Vec<Races>,
     pub in_flight: InFlight,
+    /// Square sums, by their subgroup's first thread and their number.
+    pub squares: FxHashMap<(usize, usize), Vec<f32>>,
 }
 
 impl<'a> Machine<'a> {
@@ -54,6 +57,7 @@ impl<'a> Machine<'a> {
             variables: vec![0; kernel.variables.len() * threads],
             shared: shared.collect(),
             in_flight: InFlight::default(),
+            squares: FxHashMap::default(),
             buffer_races: launch.buffers.iter().map(|_| Races::default()).collect(),
         }
     }
@@ -65,6 +69,7 @@ impl<'a> Machine<'a> {
             races.clear();
         }
         self.in_flight = InFlight::default();
+        self.squares.clear();
         self.run_strands()?;
         if self.waited { Ok(()) } else { Err("it ends without waiting for earlier launches".into()) }
     }
@@ -90,6 +95,7 @@ impl<'a> Machine<'a> {
                 }
             }
             Statement::Matrix(instruction) => self.matrix(instruction, active)?,
+            Statement::Cooperative(instruction) => self.cooperative(instruction, active)?,
             Statement::Barrier | Statement::Wait if active.contains(&false) => {
                 return Err(format!("only some threads reach a {statement:?}"));
             }

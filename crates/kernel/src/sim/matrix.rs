@@ -76,13 +76,19 @@ fn widen(dtype: DType, bits: u16) -> f32 {
     if dtype == DType::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
 }
 
+/// `sum` plus the products, rounded once, toward zero.
+pub(super) fn add_toward_zero(sum: f32, a: &[f32], b: &[f32]) -> f32 {
+    let exact = a.iter().zip(b).fold(f64::from(sum), |sum, (&a, &b)| sum + f64::from(a) * f64::from(b));
+    f64::from_bits(exact.to_bits() >> 29 << 29) as f32
+}
+
 /// Where the 128-byte permutation puts a byte.
 fn permuted(byte: usize) -> usize {
     byte ^ ((byte >> 7 & 7) << 4)
 }
 
 /// The first thread of each run of `size` that is active, as all of it must then be.
-fn teams(active: &[bool], size: usize) -> Result<Vec<usize>, String> {
+pub(super) fn teams(active: &[bool], size: usize) -> Result<Vec<usize>, String> {
     if active.chunks(size).any(|team| team.contains(&true) && (team.contains(&false) || team.len() < size)) {
         return Err(format!("a matrix instruction lacks some of its {size} threads"));
     }
@@ -90,7 +96,7 @@ fn teams(active: &[bool], size: usize) -> Result<Vec<usize>, String> {
 }
 
 impl Machine<'_> {
-    fn address(&self, place: Place, thread: usize) -> Address {
+    pub fn address(&self, place: Place, thread: usize) -> Address {
         (place.array, (self.words(place.index)[thread] as usize + place.offset as usize) * 4)
     }
 
@@ -140,10 +146,8 @@ impl Machine<'_> {
                 let (row, column) =
                     (thread / WARP * 16 + thread % WARP / 4 + i % 4 / 2 * 8, i / 4 * 8 + thread % 4 * 2 + i % 2);
                 let sum = &mut self.variables[variable * self.threads + first + thread];
-                let start = if accumulate { f32::from_bits(*sum).into() } else { 0.0 };
-                let exact =
-                    a[row].iter().zip(&b[column]).fold(start, |sum, (&a, &b)| sum + f64::from(a) * f64::from(b));
-                *sum = (f64::from_bits(exact.to_bits() >> 29 << 29) as f32).to_bits();
+                let start = if accumulate { f32::from_bits(*sum) } else { 0.0 };
+                *sum = add_toward_zero(start, &a[row], &b[column]).to_bits();
             }
         }
     }

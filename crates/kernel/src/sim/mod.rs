@@ -3,6 +3,7 @@
 
 mod block;
 mod control;
+mod cooperative;
 mod matrix;
 mod memory;
 
@@ -104,6 +105,8 @@ impl Driver for Simulator {
             if !launch.overlap {
                 in_flight.clear();
             }
+            let bindings = self.capabilities.limits.bindings_for(launch.buffers.iter().map(|buffer| buffer.bytes));
+            self.capabilities.check_bindings(launch.module.name, bindings)?;
             let mut machine = Machine::new(launch, self.capabilities.subgroup, &in_flight);
             for block in 0..launch.blocks {
                 let located =

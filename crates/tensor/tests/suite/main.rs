@@ -37,6 +37,9 @@ macro_rules! on_every_device {
         mod cuda {
             $(#[test] #[ignore = "needs an NVIDIA GPU"] fn $test() { super::$test(&tilewright_tensor::Device::cuda(0).unwrap()) })*
         }
+        mod wgpu {
+            $(#[test] #[ignore = "needs a Metal, Vulkan or DX12 adapter"] fn $test() { super::$test(&tilewright_tensor::Device::wgpu(0).unwrap()) })*
+        }
     };
 }
 use on_every_device;
