@@ -25,7 +25,8 @@ struct Rates {
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let gpus =
         (0..Device::cuda_count().unwrap_or(0).max(1)).map(|index| (format!("cuda:{index}"), DeviceName::Cuda(index)));
-    let others = (0..Device::wgpu_adapters().len().max(1)).map(|index| (format!("wgpu:{index}"), DeviceName::Wgpu(index)));
+    let others =
+        (0..Device::wgpu_adapters().len().max(1)).map(|index| (format!("wgpu:{index}"), DeviceName::Wgpu(index)));
     let names = [("cpu".into(), DeviceName::Cpu)].into_iter().chain(gpus).chain(others);
     let entries =
         names.map(|(name, which)| match options.open(which).and_then(|device| Ok((measure(&device)?, device))) {

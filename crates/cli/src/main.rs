@@ -3,6 +3,7 @@
 mod bench;
 mod cache;
 mod chat;
+mod check;
 mod devices;
 mod embed;
 mod generate;
@@ -78,6 +79,9 @@ enum Command {
     /// Show or empty the kernel cache
     #[command(subcommand)]
     Cache(cache::Action),
+    /// Compare a device with the reference, and report its speed
+    #[command(after_help = "Example:\n  tilewright check --device wgpu")]
+    Check(check::Arguments),
     /// List the devices, their measured rates, and why any cannot be used
     Devices,
 }
@@ -99,6 +103,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments, &options, out),
         Command::Warmup(arguments) => warmup::run(&arguments, &options, out),
         Command::Cache(action) => cache::run(&action, &options, out),
+        Command::Check(arguments) => check::run(&arguments, &options, out),
         Command::Devices => devices::run(&options, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

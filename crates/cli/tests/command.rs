@@ -92,7 +92,7 @@ fn errors_exit_with_1_and_one_line_and_wrong_usage_with_2() {
     for (path, option, want) in [
         (Path::new("no such model"), "--raw", "no such file or folder"),
         (model.path(), "--device=cuda", "driver"),
-        (model.path(), "--device=wgpu", "no wgpu driver"),
+        (model.path(), "--device=wgpu:99", "adapter"),
         (model.path(), "--context=3", "the prompt has 9 tokens, but the context holds 3"),
         (model.path(), "--threads=99999", "from 1 to 1024"),
     ] {

@@ -91,9 +91,12 @@ impl Kernel {
                 summed && matches!(dtype, DType::F16 | DType::BF16) && operands.iter().all(|value| ty(value) == U32)
             }
             Statement::Cooperative(Cooperative::Add { factor, .. }) => ty(factor) == F32,
-            Statement::Cooperative(Cooperative::Multiply { sums, a, b, .. }) if sums.len() != a.len() * b.len() => false,
+            Statement::Cooperative(Cooperative::Multiply { sums, a, b, .. }) if sums.len() != a.len() * b.len() => {
+                false
+            }
             Statement::Cooperative(instruction) => {
-                matches!(instruction.squares().0, DType::F16 | F32) && instruction.operands().iter().all(|at| ty(at) == U32)
+                matches!(instruction.squares().0, DType::F16 | F32)
+                    && instruction.operands().iter().all(|at| ty(at) == U32)
             }
             Statement::Loop { counter, start, end, step, .. } => [counter, start, end, step].map(ty) == [U32; 4],
             Statement::Barrier | Statement::Release | Statement::Wait => true,

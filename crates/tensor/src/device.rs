@@ -64,7 +64,9 @@ impl Device {
     /// all that the process may use.
     pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
         match (name, threads) {
-            (DeviceName::Auto, _) => Device::first_gpu(DiskCache::from_env()).map_or_else(|| Device::open(DeviceName::Cpu, threads), Ok),
+            (DeviceName::Auto, _) => {
+                Device::first_gpu(DiskCache::from_env()).map_or_else(|| Device::open(DeviceName::Cpu, threads), Ok)
+            }
             (DeviceName::Cpu, None) => Device::cpu(),
             _ => Device::open_with_cache(name, threads, DiskCache::from_env()),
         }
@@ -73,7 +75,8 @@ impl Device {
     /// The same, but with this disk cache, or none, in place of [`DiskCache::from_env`]. The device is a new one.
     pub fn open_with_cache(name: DeviceName, threads: Option<usize>, disk: Option<DiskCache>) -> Result<Device> {
         match name {
-            DeviceName::Auto => Device::first_gpu(disk.clone()).map_or_else(|| Device::open_with_cache(DeviceName::Cpu, threads, disk), Ok),
+            DeviceName::Auto => Device::first_gpu(disk.clone())
+                .map_or_else(|| Device::open_with_cache(DeviceName::Cpu, threads, disk), Ok),
             DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(cores), Isa::best(), disk),
             DeviceName::Cuda(index) => {
                 let driver = Cuda::open(index, disk.clone())?;
@@ -157,8 +160,21 @@ impl Device {
         Ok(Device::new("cpu".into(), description, None, Cpu::new(threads, isa)?, choices))
     }
 
-    fn new(name: String, description: String, capabilities: Option<Capabilities>, backend: impl Backend + 'static, choices: Choices) -> Device {
-        Device(Arc::new(Inner { name, description, capabilities, backend: Box::new(backend), plans: Plans::new(), choices }))
+    fn new(
+        name: String,
+        description: String,
+        capabilities: Option<Capabilities>,
+        backend: impl Backend + 'static,
+        choices: Choices,
+    ) -> Device {
+        Device(Arc::new(Inner {
+            name,
+            description,
+            capabilities,
+            backend: Box::new(backend),
+            plans: Plans::new(),
+            choices,
+        }))
     }
 
     /// Its name, such as `cuda:0`.

@@ -33,7 +33,9 @@ mod warm;
 pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
 pub use tilewright_graph::packed::Format;
-pub use tilewright_graph::{Counters, DType, Engine, Error, Fusion, Limits, Plan, ReduceOp, Result, Tiling, Timed, ensure};
+pub use tilewright_graph::{
+    Counters, DType, Engine, Error, Fusion, Limits, Plan, ReduceOp, Result, Tiling, Timed, ensure,
+};
 pub use tilewright_kernel::{CacheEntry, Capabilities, DiskCache, EntryKind, Hardware, SquareUnit};
 pub use tilewright_wgpu::{Adapter, Extra};
 

@@ -97,20 +97,30 @@ impl Adapter {
         // Metal gives no sizes, but Apple's own GPUs all have 32. Shuffles within the least size suit any larger one.
         let is_apple = info.backend == Backend::Metal && info.name.starts_with("Apple M");
         let [least, most] = if is_apple { [32; 2] } else { [info.subgroup_min_size, info.subgroup_max_size] };
-        let can_multiply = wants(Extra::Matrix) && least == most && features.contains(Features::SUBGROUP | Features::SHADER_F16);
+        let can_multiply =
+            wants(Extra::Matrix) && least == most && features.contains(Features::SUBGROUP | Features::SHADER_F16);
         let squares = square_unit(raw).filter(|_| can_multiply);
         features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, squares.is_some());
 
-        let limits = if wants(Extra::Limits) { raw.limits() } else { wgpu::Limits::default().or_worse_values_from(&raw.limits()) };
+        let limits = if wants(Extra::Limits) {
+            raw.limits()
+        } else {
+            wgpu::Limits::default().or_worse_values_from(&raw.limits())
+        };
         let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize;
         let buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage - 1;
         let capabilities = Capabilities {
             subgroup: if features.contains(Features::SUBGROUP) { least.clamp(1, 64) } else { 1 },
-            max_threads: 1 << limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(1024).ilog2(),
+            max_threads: 1
+                << limits
+                    .max_compute_invocations_per_workgroup
+                    .min(limits.max_compute_workgroup_size_x)
+                    .min(1024)
+                    .ilog2(),
             processors: crate::processors::count(raw, hardware),
             shared_bytes: limits.max_compute_workgroup_storage_size,
             // Squares of 8 run on the plain arithmetic units, and those of 16 on units of their own.
-            matrix_rate: squares.map_or(0, |unit| if unit.side == 8 { 128 } else { 512 }),
+            matrix_rate: squares.map_or(0, |unit| if unit.side == 8 { 128 } else { 768 }),
             squares,
             limits: Limits {
                 bindings: limits.max_storage_buffers_per_shader_stage.min(buffers).min(MAX_BINDINGS) as usize,

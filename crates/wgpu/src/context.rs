@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tilewright_graph::{Error, Result};
 use tilewright_kernel::wgsl::Dialect;
-use wgpu::{ErrorFilter, Features, PollType};
+use wgpu::{ErrorFilter, Features};
 
 use crate::adapter::{self, Adapter, Extra};
 use crate::launch::Repeats;
@@ -53,7 +53,11 @@ impl Context {
         Ok(Context {
             name,
             identity: format!("{adapter}, {}", adapter.driver),
-            dialect: Dialect { has_f16: has(Features::SHADER_F16), widens_fma: has(Features::SHADER_F64), splits: Vec::new() },
+            dialect: Dialect {
+                has_f16: has(Features::SHADER_F16),
+                widens_fma: has(Features::SHADER_F64),
+                splits: Vec::new(),
+            },
             adapter,
             device,
             queue,
@@ -103,7 +107,8 @@ impl Context {
 
     pub fn wait(&self) -> Result<()> {
         // The outer device's `poll` panics when the device is lost.
-        if let Some(Err(error)) = self.device.as_core().map(|core| core.poll(PollType::wait_indefinitely())) {
+        if let Some(Err(error)) = self.device.as_core().map(|core| core.poll(wgpu::wgt::PollType::wait_indefinitely()))
+        {
             _ = self.lost.set(error.to_string());
         }
         self.check_alive()

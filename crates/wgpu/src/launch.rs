@@ -48,11 +48,17 @@ impl Bound {
         let arguments = context.attempt("binding arguments", contents.len(), || {
             let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
             let size = contents.len() as u64;
-            let buffer = context.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
+            let buffer = context.device.create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size,
+                usage,
+                mapped_at_creation: false,
+            });
             context.queue.write_buffer(&buffer, 0, contents);
             buffer
         })?;
-        let dispatches = launches.zip(ranges).map(|(launch, (at, bytes))| bind(context, launch, part(&arguments, at as u64, bytes)));
+        let dispatches =
+            launches.zip(ranges).map(|(launch, (at, bytes))| bind(context, launch, part(&arguments, at as u64, bytes)));
         Ok(Bound { dispatches: dispatches.collect::<Result<_>>()?, mirrors, next: Mutex::default() })
     }
 
@@ -91,8 +97,10 @@ fn bind(context: &Context, launch: &Launch<Wgpu>, arguments: wgpu::BindingResour
         splits.push(memory.pieces(range).skip(1).map(|(.., share)| share.start - offset).collect());
     }
     let Pipeline { pipeline, layout } = launch.module.pipeline(context, splits)?;
-    let entries = Vec::from_iter((0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }));
-    let descriptor = wgpu::BindGroupDescriptor { label: Some(launch.module.kernel.name), layout: &layout, entries: &entries };
+    let entries =
+        Vec::from_iter((0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }));
+    let descriptor =
+        wgpu::BindGroupDescriptor { label: Some(launch.module.kernel.name), layout: &layout, entries: &entries };
     let group = context.attempt("binding buffers", 0, || context.device.create_bind_group(&descriptor))?;
     let rows = launch.blocks.div_ceil(context.adapter.limits.max_compute_workgroups_per_dimension);
     Ok(Dispatch { pipeline, group, grid: [launch.blocks.div_ceil(rows), rows] })

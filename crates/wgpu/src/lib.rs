@@ -99,19 +99,39 @@ mod tests {
 
     use super::*;
 
+    /// A launch in which each block adds one to its own word, and those words.
+    fn counting(gpu: &Wgpu, blocks: u32) -> (Arc<Kernel>, Vec<Launch<Wgpu>>, Arc<Memory>) {
+        let (k, bytes) = (Builder::new("count", 64, gpu.capabilities()), 4 * blocks as usize + 64);
+        let counts = k.buffer(DType::U32, Usage::WRITE);
+        k.when(k.thread().equals(0), || counts.set(k.block(), counts.get(k.block()) + 1));
+        let (kernel, memory) =
+            (Arc::new(k.finish().unwrap().0), Arc::new(gpu.allocate(bytes, Residence::Host).unwrap()));
+        gpu.clear(&memory).unwrap();
+        let (module, buffers) =
+            (gpu.compile(&kernel).unwrap().0.into(), vec![Binding { memory: memory.clone(), offset: 0, bytes }]);
+        (kernel, vec![Launch { module, blocks, buffers, arguments: Vec::new(), overlap: false }], memory)
+    }
+
+    #[test]
+    #[ignore = "needs a Metal, Vulkan or DX12 adapter"]
+    fn each_block_of_a_wgpu_grid_past_the_limit_runs_once() {
+        let (gpu, mut counts) = (Wgpu::open(0, &Extra::ALL).unwrap(), vec![9u32; 70_002]);
+        let (_, launches, memory) = counting(&gpu, 70_001);
+        let recording = gpu.record(launches.clone()).unwrap();
+        for runs in 1..=4 {
+            if runs % 2 == 0 { gpu.launch(&launches) } else { gpu.replay(&recording) }.unwrap();
+            gpu.read(&memory, bytemuck::cast_slice_mut(&mut counts)).unwrap();
+            assert!(counts[..70_001].iter().all(|&count| count == runs) && counts[70_001] == 0);
+        }
+    }
+
     #[test]
     #[ignore = "needs a Metal, Vulkan or DX12 adapter"]
     fn a_lost_wgpu_device_is_an_error() {
-        let gpu = Wgpu::open(0, &[]).unwrap();
-        let k = Builder::new("count", 64, gpu.capabilities());
-        k.buffer(DType::U32, Usage::WRITE).set(k.thread(), k.thread());
-        let kernel = Arc::new(k.finish().unwrap().0);
-        let memory = Arc::new(gpu.allocate(256, Residence::Device).unwrap());
-        let (module, buffers) = (gpu.compile(&kernel).unwrap().0.into(), vec![Binding { memory: memory.clone(), offset: 0, bytes: 256 }]);
-        let launches = vec![Launch { module, blocks: 1, buffers, arguments: Vec::new(), overlap: false }];
-        let (recording, mut bytes) = (gpu.record(launches.clone()).unwrap(), [0; 256]);
-        gpu.replay(&recording).and_then(|()| gpu.read(&memory, &mut bytes)).unwrap();
-        assert_eq!(bytes[252], 63);
+        let (gpu, mut bytes) = (Wgpu::open(0, &[]).unwrap(), [0; 4]);
+        let (kernel, launches, memory) = counting(&gpu, 1);
+        let recording = gpu.record(launches.clone()).unwrap();
+        gpu.replay(&recording).unwrap();
 
         gpu.0.device.destroy();
         let results = [

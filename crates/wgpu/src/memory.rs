@@ -94,7 +94,14 @@ impl Memory {
             }
             block => block,
         }?;
-        Ok(Memory { context: context.clone(), block, class, residence, mirror: OnceLock::new(), is_mirrored: false.into() })
+        Ok(Memory {
+            context: context.clone(),
+            block,
+            class,
+            residence,
+            mirror: OnceLock::new(),
+            is_mirrored: false.into(),
+        })
     }
 
     /// Equal serial numbers mean the same buffers.
@@ -129,7 +136,8 @@ impl Memory {
     pub(crate) fn clear(&self) -> Result<()> {
         self.set_mirrored(false);
         let buffers = self.block.buffers.iter();
-        self.context.submit("clearing memory", |encoder| buffers.for_each(|buffer| encoder.clear_buffer(buffer, 0, None)))
+        self.context
+            .submit("clearing memory", |encoder| buffers.for_each(|buffer| encoder.clear_buffer(buffer, 0, None)))
     }
 
     /// Copies are of whole words, so up to three bytes after these become zeros.
@@ -139,7 +147,9 @@ impl Memory {
         last[..rest.len()].copy_from_slice(rest);
         self.set_mirrored(false);
         context.attempt("copying to the GPU", bytes.len(), || {
-            for (start, bytes) in [(offset, words.as_flattened()), (offset + 4 * words.len(), &last[..rest.len().next_multiple_of(4)])] {
+            for (start, bytes) in
+                [(offset, words.as_flattened()), (offset + 4 * words.len(), &last[..rest.len().next_multiple_of(4)])]
+            {
                 for (buffer, at, share) in self.pieces(start..start + bytes.len()) {
                     context.queue.write_buffer(buffer, at, &bytes[share.start - start..share.end - start]);
                 }
@@ -176,7 +186,8 @@ impl Memory {
     fn read_mapped(&self, bytes: &mut [u8]) -> Result<()> {
         const DOING: &str = "copying from the GPU";
         let (context, buffer, (sender, receiver)) = (&self.context, &self.block.buffers[0], mpsc::channel());
-        context.attempt(DOING, 0, || buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result)))?;
+        context
+            .attempt(DOING, 0, || buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result)))?;
         context.wait()?;
         // Another thread's wait may have taken the callback, and not have called it yet.
         receiver.recv().unwrap_or(Err(wgpu::BufferAsyncError)).map_err(|error| context.failure(DOING, error))?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tilewright_graph::Result;
+use tilewright_graph::{Error, Result};
 use tilewright_kernel::Kernel;
 use tilewright_kernel::wgsl::{self, Dialect};
 use wgpu::BufferBindingType::{Storage, Uniform};
@@ -34,7 +34,12 @@ impl Module {
     pub(crate) fn new(context: &Context, kernel: &Arc<Kernel>) -> Result<Module> {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         let whole = compile(context, kernel, vec![Vec::new(); kernel.buffers.len()])?;
-        Ok(Module { serial: SERIAL.fetch_add(1, Ordering::Relaxed), kernel: kernel.clone(), whole, split: Mutex::default() })
+        Ok(Module {
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            kernel: kernel.clone(),
+            whole,
+            split: Mutex::default(),
+        })
     }
 
     pub(crate) fn pipeline(&self, context: &Context, splits: Splits) -> Result<Pipeline> {
@@ -63,9 +68,16 @@ fn compile(context: &Context, kernel: &Kernel, splits: Splits) -> Result<Pipelin
     let (entries, device, label) = (Vec::from_iter(entries), &context.device, Some(kernel.name));
     context.adapter.capabilities.check_bindings(kernel.name, entries.len() - 1)?;
     let source = wgpu::ShaderSource::Wgsl(Dialect { splits, ..context.dialect }.emit(kernel).into());
-    context.attempt(&format!("compiling `{}`", kernel.name), 0, || {
+    let mut complaints = String::new();
+    let compiled = context.attempt(&format!("compiling `{}`", kernel.name), 0, || {
         // SAFETY: kernels guard their own indices, and their loops end. The simulator checks both of every kind.
-        let shader = unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, wgpu::ShaderRuntimeChecks::unchecked()) };
+        let shader = unsafe {
+            device.create_shader_module_trusted(
+                wgpu::ShaderModuleDescriptor { label, source },
+                wgpu::ShaderRuntimeChecks::unchecked(),
+            )
+        };
+        complaints.extend(pollster::block_on(shader.get_compilation_info()).messages.into_iter().map(|it| it.message));
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
         let groups = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -73,9 +85,13 @@ fn compile(context: &Context, kernel: &Kernel, splits: Splits) -> Result<Pipelin
             layout: Some(&device.create_pipeline_layout(&groups)),
             module: &shader,
             entry_point: Some("main"),
-            compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: false },
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
             cache: None,
         });
         Pipeline { pipeline, layout }
-    })
+    });
+    compiled.map_err(|error| if complaints.is_empty() { error } else { Error::Device(format!("{error}{complaints}")) })
 }

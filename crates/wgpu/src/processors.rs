@@ -19,7 +19,8 @@ fn from_vulkan(adapter: &wgpu::Adapter) -> Option<u32> {
 
     // SAFETY: the handle is only read, and is not kept.
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (instance, has) = (adapter.shared_instance(), |name| adapter.physical_device_capabilities().supports_extension(name));
+    let (instance, has) =
+        (adapter.shared_instance(), |name| adapter.physical_device_capabilities().supports_extension(name));
     let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
     let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
     let mut query = vk::PhysicalDeviceProperties2::default();

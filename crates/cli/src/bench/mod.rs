@@ -3,7 +3,7 @@
 mod jit;
 mod model;
 mod onnx;
-mod ops;
+pub mod ops;
 
 use std::io::Write;
 use std::time::Instant;

@@ -23,7 +23,9 @@ impl Fuser<'_> {
             added.extend(self.steps[at].iter().flat_map(|guest| &guest.outputs));
             let host = hosts.get(&key).copied().filter(|&host| {
                 let Some(Draft { work: work @ Work::Matmul(m), outputs }) = &self.steps[host] else { return false };
-                m.branches.len() < MAX_MATRICES && ready < Some(host) && self.fits(work, &[&added[..], outputs].concat())
+                m.branches.len() < MAX_MATRICES
+                    && ready < Some(host)
+                    && self.fits(work, &[&added[..], outputs].concat())
             });
             let Some(host) = host else {
                 hosts.insert(key, at);
@@ -42,7 +44,8 @@ impl Fuser<'_> {
     pub(super) fn attach_epilogues(&mut self) {
         for at in 0..self.steps.len() {
             if let Some((host, position, draft)) = self.with_epilogue(at)
- && self.fits(&draft.work, &draft.outputs) {
+                && self.fits(&draft.work, &draft.outputs)
+            {
                 self.take(at);
                 self.take(host);
                 self.put(position, draft);

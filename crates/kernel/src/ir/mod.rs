@@ -85,7 +85,8 @@ pub enum Operation {
     Binary(BinaryOp, Value, Value),
     /// `a * b + c`, rounded once.
     Fma(Value, Value, Value),
-    /// Two floats rounded to f16 or bf16, the first in a word's low half. It needs [`crate::MatrixUnit`]'s support.
+    /// Two floats rounded to f16 or bf16, the first in a word's low half. It needs a matrix unit for that
+    /// type. Through wgpu, the rounding may be toward zero.
     Pack(DType, Value, Value),
     /// The third value, an i32, plus the products of the first word's unsigned bytes and the second's signed ones.
     Dot(Value, Value, Value),

@@ -37,7 +37,9 @@ impl Machine<'_> {
                     self.sum(first, *to)?.iter_mut().zip(from).for_each(|(to, from)| *to += from * factor);
                 }
                 Cooperative::Store { sum, to } => {
-                    for (byte, value) in self.bytes(DType::F32, to, first, true)?.into_iter().zip(self.sum(first, *sum)?.clone()) {
+                    for (byte, value) in
+                        self.bytes(DType::F32, to, first, true)?.into_iter().zip(self.sum(first, *sum)?.clone())
+                    {
                         self.shared[to.at.array].0.memory.lock().write(byte, &value.to_le_bytes());
                     }
                 }

@@ -1,6 +1,6 @@
 //! Operations, spelled so that they mean the same on every adapter.
 //!
-//! Shader compilers may regroup sums, assume that no float is infinite or NaN, and divide or narrow roughly. So NaN is
+//! Shader compilers may regroup and fuse arithmetic, assume that no float is infinite or NaN, and divide or narrow roughly. So NaN is
 //! found by its bits, values that must survive are `hidden` behind a zero that only the launch knows, and quotients
 //! and roots get a correcting step.
 
@@ -95,8 +95,15 @@ impl Emitter<'_> {
             Operation::Block => "block".into(),
             Operation::Get(variable) => format!("var{variable}"),
             Operation::Unary(op, a) => unary(op, dtype, a),
+            // Or a choice by it would become a minimum, which drops NaN.
+            Operation::Binary(BinaryOp::Lt, a, b) if self.kernel.types[a.0].is_float() => match self.origins[a.0] {
+                Some(Operation::Const(_)) => format!("(hidden({a}) < {b})"),
+                _ => format!("({a} < hidden({b}))"),
+            },
             Operation::Binary(op, a, b) => binary(op, self.kernel.types[a.0], a, b),
-            Operation::Fma(a, b, c) => format!("{}({a}, {b}, {c})", if self.dialect.widens_fma { "fused" } else { "fma" }),
+            Operation::Fma(a, b, c) => {
+                format!("{}({a}, {b}, {c})", if self.dialect.widens_fma { "fused" } else { "fma" })
+            }
             // WGSL multiplies bytes of one signedness only.
             Operation::Dot(a, b, c) if self.possible_bits(a, 6) & 0x8080_8080 == 0 => {
                 format!("dot4I8Packed({a}, {b}) + {c}")
@@ -105,23 +112,21 @@ impl Emitter<'_> {
                 format!("dot4I8Packed({a} ^ 0x80808080u, {b}) + ({c} - dot4I8Packed(0x80808080u, {b}))")
             }
             Operation::Bytes(a, b, c) => format!("pick_bytes({a}, {b}, {c})"),
+            Operation::Pack(DType::F16, a, b) => format!("pack2x16float(vec2({a}, {b}))"),
             Operation::Pack(..) => UNPORTABLE.into(),
             Operation::Select(condition, a, b) => format!("select({b}, {a}, {condition})"),
             Operation::Shuffle(a, mask) => format!("subgroupShuffleXor({a}, {mask}u)"),
         };
-        if dtype == DType::F32 && self.rounds_on_purpose(operation) { format!("hidden({text})") } else { text }
+        if dtype == DType::F32 && self.must_round(operation) { format!("hidden({text})") } else { text }
     }
 
-    fn constant(&self, value: Value) -> Option<u32> {
-        if let Some(Operation::Const(word)) = self.origins[value.0] { Some(word) } else { None }
-    }
-
-    /// Whether it adds a large constant, which is how floats are rounded to whole numbers.
-    fn rounds_on_purpose(&self, operation: Operation) -> bool {
-        let is_large = |term| self.constant(term).is_some_and(|word| f32::from_bits(word).abs() >= 1e6);
+    /// Whether it must not be merged with what follows it. A large constant rounds floats to whole numbers.
+    fn must_round(&self, operation: Operation) -> bool {
         match operation {
-            Operation::Binary(BinaryOp::Add | BinaryOp::Sub, a, b) => is_large(a) || is_large(b),
-            Operation::Fma(.., c) => is_large(c),
+            Operation::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul, ..) => true,
+            Operation::Fma(.., c) => {
+                matches!(self.origins[c.0], Some(Operation::Const(word)) if f32::from_bits(word).abs() >= 1e6)
+            }
             _ => false,
         }
     }

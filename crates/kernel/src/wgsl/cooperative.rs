@@ -18,7 +18,11 @@ impl Emitter<'_> {
     /// Its first unit, and the units between its lines.
     fn pointer(&self, Square { at, pitch, .. }: &Square) -> String {
         let memory = Memory::Shared(at.array);
-        format!("&{memory}[{}], {}u", self.unit_index(memory, at.index, at.offset), 4 * pitch / self.unit(memory).bytes())
+        format!(
+            "&{memory}[{}], {}u",
+            self.unit_index(memory, at.index, at.offset),
+            4 * pitch / self.unit(memory).bytes()
+        )
     }
 
     pub fn cooperative(&mut self, instruction: &Cooperative) {

@@ -49,7 +49,8 @@ impl Dialect {
                 origins[value.0] = Some(*operation);
             }
         }
-        let memories = (0..kernel.buffers.len()).map(Memory::Buffer).chain((0..kernel.shared.len()).map(Memory::Shared));
+        let memories =
+            (0..kernel.buffers.len()).map(Memory::Buffer).chain((0..kernel.shared.len()).map(Memory::Shared));
         let units = memories.map(|memory| (memory, Unit::of(memory, kernel, &statements, self.has_f16))).collect();
         let mut e = Emitter { kernel, dialect: self, origins, units, text: String::new() };
         e.declarations();
@@ -88,6 +89,9 @@ impl Emitter<'_> {
     fn declarations(&mut self) {
         if self.units.iter().any(|(_, unit)| unit.is_f16()) {
             self.line(format_args!("enable f16;"));
+        }
+        if self.dialect.widens_fma {
+            self.line(format_args!("enable wgpu_f64;"));
         }
         if self.kernel.squares.sums > 0 {
             self.line(format_args!("enable wgpu_cooperative_matrix;"));

@@ -3,7 +3,7 @@
 use DType::{BF16, F16, F32};
 use tilewright_tensor::{Attention, DType, Device, Pages, Tensor};
 
-use crate::compare::{Group, check, close, floats, random, rotation, words};
+use crate::compare::{Group, check, close, floats, keeps_denormals, random, rotation, words};
 
 pub const GROUPS: &[Group] = &[dense, paged];
 
@@ -55,7 +55,7 @@ fn paged(device: &Device) -> Vec<Tensor> {
     cases
 }
 
-fn dense(_: &Device) -> Vec<Tensor> {
+fn dense(device: &Device) -> Vec<Tensor> {
     let (plain, causal) = (Attention::default(), Attention::causal());
     let padding = |keys: usize| floats(&[4.5, -1.0]).reshape([2, 1, 1, 1]).lt(&Tensor::arange(keys));
     let mut cases = Vec::new();
@@ -92,9 +92,10 @@ fn dense(_: &Device) -> Vec<Tensor> {
         cases.push(q.slice(2, 0..2).attention(&k, &k, &plain));
     }
     let q = random(F32, &[1, 1, 72, 16], 4);
-    let [tiny, infinite] = [&q * 1e-37, Tensor::arange(16).equals(3).select(f64::INFINITY, &q)]
+    let small = if keeps_denormals(device) { 1e-37 } else { 1e-30 };
+    let [tiny, infinite] = [&q * small, Tensor::arange(16).equals(3).select(f64::INFINITY, &q)]
         .map(|v| v.to(&Device::cpu().unwrap()).unwrap());
-    cases.extend([q.attention(&q, &tiny, &causal) * 1e37, q.attention(&q, &infinite, &causal)]);
+    cases.extend([q.attention(&q, &tiny, &causal) * (1.0 / small), q.attention(&q, &infinite, &causal)]);
     cases
 }
 

@@ -90,3 +90,8 @@ pub fn close(what: &str, dtype: DType, got: &[f64], want: &[f64]) {
 pub fn rotation(positions: &Tensor, dim: usize) -> Rotation {
     Rotation::new(positions, &(0..dim / 2).map(|i| 0.5f32.powi(i as i32 % 12)).collect::<Vec<_>>())
 }
+
+/// Metal, Vulkan and DX12 may take denormal floats for zero.
+pub fn keeps_denormals(device: &Device) -> bool {
+    !device.name().starts_with("wgpu")
+}

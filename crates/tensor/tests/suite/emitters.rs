@@ -4,8 +4,11 @@ use std::collections::HashSet;
 use std::process::Command;
 use std::sync::Arc;
 
-use naga::valid::{ValidationFlags, Validator};
-use tilewright_kernel::{Kernel, ptx, wgsl};
+use naga::Module;
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{Capabilities as Features, ModuleInfo, ValidationFlags, Validator};
+use tilewright_kernel::wgsl::Dialect;
+use tilewright_kernel::{Kernel, ptx};
 use tilewright_tensor::{Capabilities, Device, plan};
 
 fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
@@ -20,7 +23,9 @@ fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
                 Ok(found) => kernels.extend(found),
                 Err(error) => {
                     assert!(
-                        ["it offers", "f64", "the GPU has 16384"].iter().any(|why| error.to_string().contains(why)),
+                        ["it offers", "f64", "the GPU has 16384", "the GPU has 32768"]
+                            .iter()
+                            .any(|why| error.to_string().contains(why)),
                         "{error}"
                     )
                 }
@@ -32,7 +37,7 @@ fn kernels(capabilities: &[Capabilities]) -> HashSet<Arc<Kernel>> {
 
 #[test]
 fn the_suite_reaches_every_kernel() {
-    let names: HashSet<_> = kernels(&[Capabilities::cuda(90, 132)])
+    let names: HashSet<_> = kernels(&[Capabilities::cuda(90, 132), crate::with_squares(16)])
         .iter()
         .map(|kernel| kernel.name)
         .filter(|name| !name.starts_with("tile_"))
@@ -40,17 +45,47 @@ fn the_suite_reaches_every_kernel() {
     assert_eq!(names, HashSet::from_iter(tilewright_gpu::kernel_names()));
 }
 
+/// Every kernel for these capabilities as a valid module, from WGSL that needs no more than these features.
+fn modules(capabilities: Capabilities, features: Features) -> impl Iterator<Item = (Module, ModuleInfo)> {
+    let dialect = Dialect { has_f16: features.contains(Features::SHADER_FLOAT16), ..Dialect::default() };
+    kernels(&[capabilities]).into_iter().map(move |kernel| {
+        let source = dialect.emit(&kernel);
+        let module =
+            naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+        let validated = Validator::new(ValidationFlags::all(), features).validate(&module);
+        (module, validated.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source))))
+    })
+}
+
+const EXTRAS: Features = Features::SUBGROUP.union(Features::SHADER_FLOAT16).union(Features::COOPERATIVE_MATRIX);
+
 #[test]
-fn naga_validates_every_portable_kernel() {
-    use naga::valid::Capabilities as Features;
-    for (subgroup, features) in [(1, Features::empty()), (16, Features::SUBGROUP)] {
-        for kernel in kernels(&[Capabilities { subgroup, ..Capabilities::PORTABLE }]) {
-            let source = wgsl::emit(&kernel);
-            let module = naga::front::wgsl::parse_str(&source)
-                .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-            let validated = Validator::new(ValidationFlags::all(), features).validate(&module);
-            validated.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-        }
+fn naga_translates_every_kernel_for_dx12() {
+    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
+    let with_subgroups = Capabilities { subgroup: 16, ..Capabilities::PORTABLE };
+    for (module, info) in modules(Capabilities::PORTABLE, Features::empty()).chain(modules(with_subgroups, EXTRAS)) {
+        let mut text = String::new();
+        hlsl::Writer::new(&mut text, &options, &Default::default()).write(&module, &info, None).unwrap();
+        assert!(text.contains("[numthreads("), "{text}");
+    }
+}
+
+#[test]
+fn naga_translates_every_kernel_for_metal() {
+    let options = msl::Options { lang_version: (3, 0), ..Default::default() };
+    let texts = modules(crate::with_squares(8), EXTRAS).map(|(module, info)| {
+        let (text, translated) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
+        assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"), "{text}");
+        text
+    });
+    assert!(texts.filter(|text| text.contains("simdgroup_multiply_accumulate")).count() > 10);
+}
+
+#[test]
+fn naga_translates_every_kernel_for_vulkan() {
+    let options = spv::Options { lang_version: (1, 6), ..Default::default() };
+    for (module, info) in modules(crate::with_squares(16), EXTRAS) {
+        assert!(spv::write_vec(&module, &info, &options, None).unwrap().len() > 5);
     }
 }
 

@@ -4,7 +4,7 @@ use DType::{BF16, F16, F32};
 use Engine::{Fma, Mma, Pipelined, Simd, Streaming, Wgmma};
 use tilewright_tensor::{DType, Device, Engine, Tensor, Tiling, reference};
 
-use crate::compare::{assert_close, floats, random, tolerance, values};
+use crate::compare::{assert_close, floats, keeps_denormals, random, tolerance, values};
 
 const ENGINES: [Engine; 5] = [Simd, Streaming, Fma, Mma, Wgmma];
 
@@ -129,7 +129,7 @@ fn extreme_values_stay_intact(device: &Device) {
     };
     for (engine, dtype) in ENGINES.into_iter().flat_map(|engine| [(engine, F32), (engine, BF16)]) {
         // Each row alone, so that no other's infinity has the tile redone.
-        for row in rows {
+        for row in rows.into_iter().filter(|row| keeps_denormals(device) || !(0.0..1e-37).contains(&row[0])) {
             for b in [padded(&columns), padded(&columns[..3])] {
                 let product =
                     padded(&[row]).matmul_with(&b.cast(dtype).to(device).unwrap().transpose(0, 1), on(engine));

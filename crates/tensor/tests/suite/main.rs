@@ -12,6 +12,7 @@ mod faults;
 mod files;
 mod fusion;
 mod images;
+mod limits;
 mod matmul;
 mod nn;
 mod numpy;
@@ -23,7 +24,7 @@ mod tiles;
 mod torch_images;
 mod variants;
 
-use tilewright_tensor::{Capabilities, Device, Isa};
+use tilewright_tensor::{Capabilities, Device, Isa, Limits, SquareUnit};
 
 /// Makes a module of tests for each kind of device from functions of `&Device`.
 macro_rules! on_every_device {
@@ -51,7 +52,7 @@ fn cpus() -> Vec<Device> {
 }
 
 /// Each subgroup size, with few and many multiprocessors so that both small and large tiles are chosen.
-fn capabilities() -> [Capabilities; 6] {
+fn capabilities() -> [Capabilities; 8] {
     let portable = Capabilities::PORTABLE;
     [
         Capabilities::cuda(90, 132),
@@ -60,7 +61,23 @@ fn capabilities() -> [Capabilities; 6] {
         Capabilities { subgroup: 64, matrix: portable.matrix, ..Capabilities::cuda(90, 1) },
         Capabilities { subgroup: 16, ..portable },
         portable,
+        with_squares(8),
+        with_squares(16),
     ]
+}
+
+/// A GPU with cooperative matrices: Apple's of 8, which take f32 too, or the others' of 16.
+fn with_squares(side: u32) -> Capabilities {
+    let (squares, limits) =
+        (Some(SquareUnit { side, has_f32: side == 8 }), Limits { bindings: 30, binding_bytes: 1 << 30 });
+    Capabilities {
+        subgroup: 32,
+        shared_bytes: 32 << 10,
+        matrix_rate: 2 * side * side,
+        squares,
+        limits,
+        ..Capabilities::PORTABLE
+    }
 }
 
 fn simulators() -> Vec<Device> {

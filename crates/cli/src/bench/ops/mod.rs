@@ -11,7 +11,7 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use clap::Args;
+use clap::{Args, Command, FromArgMatches};
 use tilewright::{DType, Device, Tensor};
 
 use self::case::{Case, engine_name};
@@ -65,7 +65,7 @@ pub struct Arguments {
 }
 
 #[derive(serde::Serialize)]
-struct Row {
+pub struct Row {
     #[serde(flatten)]
     timing: Timing,
     /// One run's share of many in a row, without the host's work.
@@ -83,16 +83,42 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         let names: Vec<_> = cases.iter().map(|case| &*case.name).collect();
         return if options.json { write_json(out, &names) } else { Ok(writeln!(out, "{}", names.join("\n"))?) };
     }
-    let device = options.open(options.device)?;
-    compile(&cases, &device);
+    let rows = time_each(arguments, &cases, &options.open(options.device)?, options, out)?;
+    if options.json {
+        write_json(out, &rows)?;
+    }
+    all_ran(&cases, &rows)
+}
+
+/// Times the cases of these names, and prints their table unless JSON is wanted.
+pub fn report(names: &[String], device: &Device, options: &Options, out: &mut impl Write) -> Result<Vec<Row>> {
+    let cases: Vec<Case> = names.iter().map(|name| name.parse()).collect::<std::result::Result<_, _>>()?;
+    if cases.is_empty() {
+        return Ok(Vec::new());
+    }
+    let arguments =
+        Arguments::from_arg_matches(&Arguments::augment_args(Command::new("ops")).get_matches_from(["ops"]))?;
+    let rows = time_each(&arguments, &cases, device, options, out)?;
+    all_ran(&cases, &rows).map(|()| rows)
+}
+
+/// The rows of the cases that do not fail.
+fn time_each(
+    arguments: &Arguments,
+    cases: &[Case],
+    device: &Device,
+    options: &Options,
+    out: &mut impl Write,
+) -> Result<Vec<Row>> {
+    compile(cases, device);
     let width = cases.iter().map(|case| case.name.len()).max().unwrap_or(0);
     if !options.json {
         let [min, median, p99, share, rate] = ["min µs", "median µs", "p99 µs", "device µs", "TFLOP/s"];
         writeln!(out, "{:width$} {min:>10} {median:>10} {p99:>10} {share:>10} {rate:>8} on {device:?}", "name")?;
     }
     let mut rows = Vec::new();
-    for case in &cases {
-        let Ok(row) = arguments.measure(case, &device).inspect_err(|error| note(&format!("{}: {error}", case.name)))
+    for case in cases {
+        let Ok(row) = arguments.measure(case, device).inspect_err(|error| note(&format!("{}: {error}", case.name)))
         else {
             continue;
         };
@@ -103,9 +129,10 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         }
         rows.push(row);
     }
-    if options.json {
-        write_json(out, &rows)?;
-    }
+    Ok(rows)
+}
+
+fn all_ran(cases: &[Case], rows: &[Row]) -> Result<()> {
     match cases.len() - rows.len() {
         0 => Ok(()),
         failed => Err(format!("{failed} of {} cases failed", cases.len()).into()),

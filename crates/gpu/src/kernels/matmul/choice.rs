@@ -5,7 +5,7 @@
 use tilewright_graph::{Branch, DType, Engine, Error, Matmul, Result, Sliding, Tiling};
 use tilewright_kernel::{Capabilities, MatrixUnit};
 
-use super::{across, fma, mma, pipelined, streaming, wgmma};
+use super::{across, fma, mma, pipelined, squares, streaming, wgmma};
 use crate::kernels::loader::vector_width;
 use crate::kernels::map::store_width;
 use crate::kernels::tiles::operand::Operand;
@@ -125,6 +125,7 @@ impl<'a> Problem<'a> {
             _ if self.a.is_none() => Vec::new(),
             Engine::Fma => fma::offers(self, device),
             Engine::Mma if device.matrix >= needed => mma::offers(self, device),
+            Engine::Mma => squares::offers(self, device),
             Engine::Wgmma if self.operands().any(|operand| operand.windows.is_some()) => Vec::new(),
             Engine::Wgmma if device.matrix == MatrixUnit::Warpgroup => wgmma::offers(self, device),
             Engine::Pipelined if device.matrix == MatrixUnit::Warpgroup => pipelined::offers(self, device),

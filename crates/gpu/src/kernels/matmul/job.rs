@@ -4,6 +4,7 @@ use tilewright_graph::{Branch, DType, Engine, Expr, Matmul, Result, Work};
 use tilewright_kernel::{Usage, Val};
 
 use super::choice::{Choice, Problem};
+use super::squares::Form;
 use crate::kernels::frame::Region;
 use crate::kernels::loader::{Loader, Strides};
 use crate::kernels::number::Elements;
@@ -64,8 +65,10 @@ impl<'a> Job<'a> {
     ) -> Self {
         let partials =
             (choice.splits > 1).then(|| scratch.next(4 * choice.splits * problem.b.len() * problem.outputs()));
+        let has_planes =
+            site.capabilities.squares.map_or(problem.is_split(), |unit| Form::of(&problem, unit) == Form::Scaled);
         let is_split =
-            matches!(choice.engine, Engine::Mma | Engine::Wgmma) && !problem.matmul.is_packed() && problem.is_split();
+            matches!(choice.engine, Engine::Mma | Engine::Wgmma) && !problem.matmul.is_packed() && has_planes;
         let flags = is_split.then(|| scratch.next(4 * problem.items(choice) * choice.warps() as usize));
         Job { site, problem, choice, index, partials, flags, scratch }
     }

@@ -12,6 +12,7 @@ mod job;
 mod mma;
 mod packed;
 mod pipelined;
+mod squares;
 mod streaming;
 mod thin;
 mod wgmma;
@@ -30,6 +31,7 @@ pub const NAMES: &[&str] = &[
     "matmul_across",
     "matmul_fma",
     "matmul_mma",
+    "matmul_squares",
     "matmul_wgmma",
     "matmul_pipelined",
     "planes",
@@ -60,6 +62,7 @@ pub fn tiled(site: &Site, matmul: &Matmul) -> Result<Vec<Recipe>> {
         let job = Job::new(site, matmul, branch)?;
         let launches = match job.choice.engine {
             Engine::Streaming => vec![across::build(&job)?],
+            Engine::Mma if site.capabilities.squares.is_some() => vec![squares::build(&job)?],
             Engine::Mma => vec![mma::build(&job)?],
             Engine::Pipelined => vec![pipelined::build(&job)?],
             Engine::Wgmma => wgmma::build(&job)?,

@@ -49,6 +49,9 @@ pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
     let all_columns: usize = matrices(matmul).map(Expr::rows).sum();
     // Rows of matrices per block: as many as registers hold, while every multiprocessor still gets blocks.
     let share = (MAX_LOADS / rounds).min(all_columns / (2 * site.capabilities.processors as usize));
+    // The sums that meet in shared memory take at most half of it.
+    let room = site.capabilities.shared_bytes / 8 / (threads / site.capabilities.subgroup);
+    let most_sums = MAX_SUMS.min(room as usize / matmul.branches.len());
 
     site.kernel("matmul_streaming", threads, sizes, |f| {
         inputs().for_each(|input| _ = f.input_as(input, |usage| Usage { streamed: true, ..usage }));
@@ -57,7 +60,7 @@ pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
         let mut blocks = 0;
         for (index, branch) in matmul.branches.iter().enumerate() {
             let sums_per_column = matmul.m().next_power_of_two() * branch.matrices.len().next_power_of_two();
-            let columns = 1 << (share / branch.matrices.len()).clamp(1, MAX_SUMS / sums_per_column).ilog2();
+            let columns = 1 << (share / branch.matrices.len()).min(most_sums / sums_per_column).max(1).ilog2();
             let (first, count) = (f.size(blocks), matmul.batch() * branch.epilogue.width().div_ceil(columns));
             let block = k.block() - first;
             let is_mine = if matmul.branches.len() == 1 { f.always() } else { block.lt(f.size(count)) };

@@ -3,6 +3,7 @@
 mod mistakes;
 mod random;
 
+use tilewright_kernel::MatrixUnit;
 use tilewright_tensor::DType::{self, BF16, Bool, F16, F32, I32, I64, U8, U32};
 use tilewright_tensor::tile::{Const, Form, Input, Kernel, Output, Partition, examples, fold, listing, mma, quick_exp};
 use tilewright_tensor::{Attention, Device, Error, Keep, Tensor, compile, plan, reference};
@@ -28,9 +29,10 @@ pub const GROUPS: &[Group] = &[|_| {
 /// A kernel's result, and the same by tensor operations.
 type Pair = (Tensor, Tensor);
 
-/// Simulators without tensor cores have too little shared memory for large products, and say so.
+/// GPUs without tensor cores have too little shared memory for large products, and say so.
 fn is_too_large(device: &Device, error: &Error) -> bool {
-    device.name() == "sim" && device.description() != "subgroups of 32" && error.to_string().contains("shared memory")
+    device.capabilities().is_some_and(|gpu| gpu.matrix == MatrixUnit::Absent)
+        && error.to_string().contains("shared memory")
 }
 
 fn check(device: &Device, pairs: Vec<Pair>) {
