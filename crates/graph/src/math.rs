@@ -92,6 +92,22 @@ pub fn exp<R: Real>(x: R) -> R {
     x.if_below(c(-104.0), c(0.0), scaled)
 }
 
+/// One plus [`exp`], to the same bits in less work.
+#[inline(always)]
+pub fn one_plus_exp<R: Real>(x: R) -> R {
+    let c = |value| x.constant(value);
+    let raised = x.if_below(c(-80.0), c(-80.0), x);
+    let (rounded, series) = exp_parts(c(89.0).if_below(raised, c(89.0), raised));
+    (series * R::from_bits_plus(rounded.bits_plus(0) << 23, 0.5f32.to_bits())).fma(c(2.0), c(1.0))
+}
+
+/// [`exp`] in less work, for a score less the largest. Below -80 it is zero.
+#[inline(always)]
+pub fn softmax_exp<R: Real>(x: R) -> R {
+    let least = x.constant(-80.0);
+    x.if_below(least, x.constant(0.0), moderate_exp(x.if_below(least, least, x)))
+}
+
 /// [`exp`], to the same bits in less work, for arguments within ±80 or NaN.
 #[inline(always)]
 fn moderate_exp<R: Real>(x: R) -> R {

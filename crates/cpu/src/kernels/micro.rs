@@ -100,6 +100,29 @@ pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool, c
     sums
 }
 
+/// A panel of 16-bit values as one of f32, at the start of `wide`.
+#[inline(always)]
+pub fn widen<'a, S: Simd>(simd: S, dtype: DType, panel: &[u32], wide: &'a mut [u32]) -> &'a [u32] {
+    #[inline(always)]
+    fn formatted<S: Simd, F: Format>(simd: S, panel: &[u32], wide: &mut [u32]) {
+        let lanes = S::f32s::LEN;
+        for (words, wide) in panel.chunks_exact(2 * lanes).zip(wide.chunks_exact_mut(4 * lanes)) {
+            prefetch(words, READ_AHEAD, 8 * lanes);
+            for (i, out) in wide.chunks_exact_mut(lanes).enumerate() {
+                let words = S::u32s::from_slice(simd, &words[i % 2 * lanes..][..lanes]);
+                F::widen::<S>(words, i / 2).bitcast::<S::u32s>().store_slice(out);
+            }
+        }
+    }
+    let wide = &mut wide[..2 * panel.len()];
+    if dtype == DType::BF16 {
+        formatted::<S, Bf16>(simd, panel, wide)
+    } else {
+        formatted::<S, F16>(simd, panel, wide)
+    }
+    wide
+}
+
 /// The most rows whose sums fit in registers, for vectors of this many lanes.
 pub const fn max_rows(lanes: usize) -> usize {
     if lanes == 16 || cfg!(target_arch = "aarch64") { 12 } else { 6 }

@@ -1,6 +1,6 @@
 //! Moves words: to and from stored elements, and between types.
 //!
-//! The conversions are those of [`DType`], except that x86 converts f16 inline, a vector at a time.
+//! The conversions are those of [`DType`], except that x86 converts 16-bit floats inline, a vector at a time.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_graph::{DType, cast};
@@ -29,7 +29,11 @@ pub fn copy(from: &[u32], to: &mut [u32]) {
 /// Widens stored elements, in the caller's instruction set.
 #[inline(always)]
 pub fn decode(isa: Isa, dtype: DType, bytes: &[u8], words: &mut [u32]) {
-    let done = if dtype == DType::F16 { halves::widen(isa, cast_slice(bytes), words) } else { 0 };
+    let done = match dtype {
+        DType::F16 => halves::widen(isa, cast_slice(bytes), words),
+        DType::BF16 => halves::widen_bf16(isa, cast_slice(bytes), words),
+        _ => 0,
+    };
     if done < words.len() {
         dtype.decode(&bytes[2 * done..], &mut words[done..]);
     }
@@ -63,7 +67,7 @@ pub unsafe fn store(isa: Isa, to: Region, dtype: DType, first: usize, words: &[u
 /// Each function converts as many whole vectors as it can, and returns the number of values that it has done.
 mod halves {
     #[cfg(target_arch = "x86_64")]
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtph_ps, _mm256_cvtps_ph};
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, *};
 
     use crate::Isa;
 
@@ -75,7 +79,7 @@ mod halves {
                 if matches!(_isa.0, fearless_simd::Level::Avx2(_) | fearless_simd::Level::Avx512(_)) {
                     for (to, from) in _to.as_chunks_mut::<8>().0.iter_mut().zip(_from.as_chunks::<8>().0) {
                         let $vector = bytemuck::cast(*from);
-                        // SAFETY: both of those levels have F16C.
+                        // SAFETY: both of those levels have AVX2 and F16C.
                         *to = bytemuck::cast(unsafe { $converted });
                     }
                     return _from.len().min(_to.len()) / 8 * 8;
@@ -87,6 +91,7 @@ mod halves {
 
     conversions! {
         widen(u16 => u32) = |vector| _mm256_cvtph_ps(vector);
+        widen_bf16(u16 => u32) = |vector| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(vector));
         narrow(u32 => u16) = |vector| _mm256_cvtps_ph::<NEAREST>(vector);
         round(u32 => u32) = |vector| _mm256_cvtph_ps(_mm256_cvtps_ph::<NEAREST>(vector));
     }

@@ -68,14 +68,20 @@ pub struct AttentionKernel<K> {
     /// Panels of queries per head, and tasks per panel.
     panels: usize,
     splits: usize,
+    /// The mask is the same for all heads and queries of a sequence, as that of padding is.
+    shares_mask: bool,
 }
 
 impl<K: Source> AttentionKernel<K> {
     pub fn new(source: K, isa: Isa, threads: usize) -> Self {
         let Problem { heads, queries, positions, .. } = *source.problem();
         let panels = queries.div_ceil(2 * isa.lanes());
+        let mut views =
+            source.problem().mask.iter().flat_map(|mask| &mask.expr.terms).filter_map(|term| term.op.view());
+        let shares_mask = views.all(|view| view.strides[1..3] == [0, 0]);
         AttentionKernel {
             source,
+            shares_mask,
             isa,
             panels,
             splits: if panels * heads < 4 * threads && positions > 2 * BLOCK { threads } else { 1 },
@@ -107,8 +113,11 @@ impl<K: Source> AttentionKernel<K> {
                     continue;
                 }
                 if let Some(mask) = &problem.mask {
-                    for (i, row) in rows.clone().enumerate() {
+                    for (i, row) in rows.clone().enumerate().take(if self.shares_mask { 1 } else { width }) {
                         mask.run_into(&io.inputs, &Tile::row(row, block.clone()), rest, space.mask(i));
+                    }
+                    if self.shares_mask {
+                        space.share_mask(&queries);
                     }
                     if space.is_hidden(&queries, block.len()) {
                         continue;

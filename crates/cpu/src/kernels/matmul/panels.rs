@@ -100,6 +100,16 @@ impl Panels {
         if self.matrices.iter().any(|matrix| matches!(matrix.home, Home::Task)) { OWN_BYTES / 4 } else { 0 }
     }
 
+    /// Whether panels of this type are widened once for a block, and not again by each tile.
+    fn widens(&self, dtype: DType) -> bool {
+        dtype != DType::F32 && self.pairs.is_none() && self.block_rows >= 4 * micro::max_rows(self.isa.lanes())
+    }
+
+    fn wide_words(&self) -> usize {
+        let widens = self.matrices.iter().any(|matrix| self.widens(matrix.packing.dtype));
+        if widens { self.run * 2 * self.isa.lanes() } else { 0 }
+    }
+
     /// The block's tiles: each one's first row in the block, and its padded height.
     fn tiles(&self, rows: usize) -> impl Iterator<Item = (usize, usize)> {
         pieces(0..rows, micro::max_rows(self.isa.lanes())).map(|tile| (tile.start, micro::tile_rows(tile.len())))
@@ -140,7 +150,9 @@ impl Method for Panels {
     }
 
     fn scratch_words(&self) -> usize {
-        carved(self.block_rows * self.padded_depth()) + self.own_words() + self.a.scratch_words()
+        carved(self.block_rows * self.padded_depth())
+            + self.own_words()
+            + self.a.scratch_words().max(carved(self.wide_words()))
     }
 
     fn preparations(&self) -> usize {
@@ -177,18 +189,23 @@ impl Method for Panels {
         if !is_staged {
             self.stage(tile.rows.clone(), io, block, rest);
         }
+        let wide: &mut [u32] = carve(&mut rest, self.wide_words());
         let (block, width): (&[f32], _) = (cast_slice(block), 2 * self.isa.lanes());
         let (batch, m) = self.a.expr.outer_dims().split_at(self.a.expr.dims.len() - 2);
         let first = first_panels.position(batch, tile.rows.start / m[0]) + tile.columns.start / width;
         let all = first..first + tile.columns.len().div_ceil(width);
         let mut multiply = |panel: usize, depths: &Range<usize>, words: &[u32]| {
+            let (dtype, words) = match self.widens(packing.dtype) {
+                true => (DType::F32, dispatch!(self.isa, simd => micro::widen(simd, packing.dtype, words, wide))),
+                false => (packing.dtype, words),
+            };
             for (row, height) in self.tiles(tile.rows.len()) {
                 let a = &block[row * depth + depths.start * height..];
                 let out =
                     Out { sums: &mut values[row * pitch + (panel - first) * width..], pitch, adds: depths.start > 0 };
                 match self.pairs {
                     Some(pairs) => pairs.tile(height, a, words, out),
-                    None => dispatch!(self.isa, simd => micro::tile(simd, packing.dtype, height, a, words, out)),
+                    None => dispatch!(self.isa, simd => micro::tile(simd, dtype, height, a, words, out)),
                 }
             }
         };

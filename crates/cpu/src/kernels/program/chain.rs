@@ -25,8 +25,7 @@ pub enum Op {
     /// Stores the accumulator as the nth temporary.
     Keep(u32),
     Sqrt,
-    Exp,
-    Log,
+    Function(Function),
     RoundToBf16,
     ToFloat,
     Shl(u32),
@@ -50,6 +49,15 @@ pub enum Op {
     Xor,
     /// The operand where the accumulator holds, else this one.
     Select(Operand),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Function {
+    Exp,
+    OnePlusExp,
+    Log,
+    Tanh,
+    Erf,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -267,14 +275,6 @@ unsafe fn block<S: Simd, const N: usize>(
                 })
             };
         }
-        macro_rules! function {
-            ($function:path) => {
-                unrolled!(group in [0 1 2 3] < N / 4 => {
-                    let y = $function(Floats(simd, each!(i => x[4 * group + i].bitcast())));
-                    each!(i => x[4 * group + i] = y.1[i].bitcast());
-                })
-            };
-        }
         match op {
             Op::Load => with!(operand, i, y => x[i] = y),
             // SAFETY: the caller's.
@@ -282,9 +282,16 @@ unsafe fn block<S: Simd, const N: usize>(
                 std::slice::from_raw_parts_mut(scratch.add(index as usize * BLOCK), N * lanes)
             }),
             Op::Sqrt => unrolled!(i < N => x[i] = x[i].bitcast::<S::f32s>().sqrt().bitcast()),
-            Op::Exp => function!(math::exp),
-            Op::Log => function!(math::log),
-            Op::RoundToBf16 => function!(math::round_to_bf16),
+            Op::Function(function) => {
+                let mut held = [zero.bitcast(); N];
+                unrolled!(i < N => held[i % N] = x[i].bitcast());
+                apply(simd, function, held.as_chunks_mut().0);
+                unrolled!(i < N => x[i] = held[i % N].bitcast());
+            }
+            Op::RoundToBf16 => unrolled!(group in [0 1 2 3] < N / 4 => {
+                let y = math::round_to_bf16(Floats(simd, each!(i => x[4 * group + i].bitcast())));
+                each!(i => x[4 * group + i] = y.1[i].bitcast());
+            }),
             Op::ToFloat => unrolled!(i < N => x[i] = x[i].to_float::<S::f32s>().bitcast()),
             Op::Shl(bits) => unrolled!(i < N => x[i] <<= bits),
             Op::Shr(bits) => unrolled!(i < N => x[i] >>= bits),
@@ -325,6 +332,28 @@ unsafe fn block<S: Simd, const N: usize>(
         }
     }
     x
+}
+
+/// A function of its own, so that it has all the registers.
+#[inline(never)]
+fn apply<S: Simd>(simd: S, function: Function, groups: &mut [[S::f32s; 4]]) {
+    macro_rules! each_group {
+        ($function:path) => {
+            for group in groups {
+                *group = $function(Floats(simd, *group)).1;
+            }
+        };
+    }
+    simd.vectorize(
+        #[inline(always)]
+        || match function {
+            Function::Exp => each_group!(math::exp),
+            Function::OnePlusExp => each_group!(math::one_plus_exp),
+            Function::Log => each_group!(math::log),
+            Function::Tanh => each_group!(math::tanh),
+            Function::Erf => each_group!(math::erf),
+        },
+    )
 }
 
 /// Makes `padded` the same sources for a short row, copied to the scratch to have whole blocks.

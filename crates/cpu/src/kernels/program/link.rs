@@ -3,7 +3,7 @@
 use tilewright_graph::DType::{BF16, F32, U32};
 use tilewright_graph::{BinaryOp, ReduceOp, TermOp, UnaryOp};
 
-use super::chain::{Chain, Op, Operand};
+use super::chain::{Chain, Function, Op, Operand};
 use super::code::{Action, Instruction};
 
 /// Turns the last of each group of instructions, whose other values nothing else reads, into a chain. Those others are
@@ -54,8 +54,10 @@ fn step(instructions: &[Instruction], at: usize) -> Option<(Op, u32)> {
         (TermOp::Unary(UnaryOp::Abs, _), _) => return Some((Op::And, !0 >> 1)),
         (TermOp::Bitcast(_), _) => return Some((Op::Or, 0)),
         (TermOp::Unary(UnaryOp::Sqrt, _), _) => Op::Sqrt,
-        (TermOp::Unary(UnaryOp::Exp | UnaryOp::QuickExp, _), _) => Op::Exp,
-        (TermOp::Unary(UnaryOp::Log, _), _) => Op::Log,
+        (TermOp::Unary(UnaryOp::Exp | UnaryOp::QuickExp, _), _) => Op::Function(Function::Exp),
+        (TermOp::Unary(UnaryOp::Log, _), _) => Op::Function(Function::Log),
+        (TermOp::Unary(UnaryOp::Tanh, _), _) => Op::Function(Function::Tanh),
+        (TermOp::Unary(UnaryOp::Erf, _), _) => Op::Function(Function::Erf),
         (TermOp::Cast(_), U32) if *dtype == F32 => Op::ToFloat,
         (TermOp::Cast(_), F32) if *dtype == BF16 => Op::RoundToBf16,
         (TermOp::Select(..), _) => Op::Select(Operand::Word(0)),
@@ -137,5 +139,10 @@ fn assemble(instructions: &[Instruction], members: &[usize], by_row: bool) -> (C
             kept.iter().position(|member| member == at).map(|index| (Op::Keep(index as u32), Operand::Word(0))),
         );
     }
+    // Every kind of sigmoid has these two steps.
+    steps.dedup_by(|step, (before, _)| {
+        let is_joined = *before == Op::Function(Function::Exp) && *step == (Op::Add, Operand::Word(1f32.to_bits()));
+        is_joined.then(|| *before = Op::Function(Function::OnePlusExp)).is_some()
+    });
     (Chain { steps, temporaries: kept.len(), fold: fold(&instructions[members[members.len() - 1]]) }, arguments)
 }

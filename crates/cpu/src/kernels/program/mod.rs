@@ -17,7 +17,7 @@ use tilewright_graph::{Expr, TermOp, View};
 
 use self::code::Code;
 use self::run::Run;
-pub(crate) use self::vectors::unrolled;
+pub(crate) use self::vectors::{Floats, unrolled};
 use super::{carved, pieces, store};
 use crate::Isa;
 use crate::memory::Region;

@@ -15,6 +15,7 @@ pub use self::each::Ahead;
 use super::Problem;
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, F32};
+use crate::kernels::program::{Floats, unrolled};
 use crate::kernels::softmax::Softmax;
 use crate::kernels::transpose::transpose;
 use crate::kernels::{carve, carved, decode};
@@ -54,6 +55,53 @@ impl Queries {
 
     pub fn softmax(&self, query: usize) -> Softmax {
         Softmax { max: self.max[query], total: self.total[query] }
+    }
+
+    /// Turns a panel of scores into weights, and returns the factors by which earlier weights have shrunk.
+    #[inline(always)]
+    fn weigh<S: Simd>(&mut self, simd: S, scores: &mut [f32], seen: &Seen) -> [S::f32s; 2] {
+        let (lanes, len) = (S::f32s::LEN, scores.len() / (2 * S::f32s::LEN));
+        // Two positions go together.
+        macro_rules! load {
+            ($type:ident, $from:expr, [$($at:literal)*]) => { [$(S::$type::from_slice(simd, &$from[$at * lanes..][..lanes])),*] };
+        }
+        if seen.starts[..self.count].iter().zip(&seen.ends).any(|(&start, &end)| start > 0 || (end as usize) < len) {
+            let (starts, ends) = (load!(u32s, seen.starts, [0 1]), load!(u32s, seen.ends, [0 1]));
+            for (position, row) in (0u32..).zip(scores.chunks_exact_mut(2 * lanes)) {
+                for (i, score) in load!(f32s, row, [0 1]).into_iter().enumerate() {
+                    let is_seen = starts[i].simd_le(position) & ends[i].simd_gt(position);
+                    is_seen
+                        .select(score, S::f32s::splat(simd, f32::NEG_INFINITY))
+                        .store_slice(&mut row[i * lanes..][..lanes]);
+                }
+            }
+        }
+        let before = load!(f32s, self.max, [0 1 0 1]);
+        let mut max = before;
+        for rows in scores.chunks_exact(4 * lanes) {
+            let scores = load!(f32s, rows, [0 1 2 3]);
+            unrolled!(i in [0 1 2 3] < 4 => max[i] = scores[i].simd_gt(max[i]).select(scores[i], max[i]));
+        }
+        let max = [max[0].max(max[2]), max[1].max(max[3])];
+        macro_rules! weights {
+            ($scores:expr) => {{
+                let mut less = $scores;
+                unrolled!(i in [0 1 2 3] < 4 => less[i] -= max[i % 2]);
+                math::softmax_exp(Floats(simd, less)).1
+            }};
+        }
+        let (decay, old) = (weights!(before), load!(f32s, self.total, [0 1]));
+        let mut total = [old[0] * decay[0], old[1] * decay[1]];
+        for rows in scores.chunks_exact_mut(4 * lanes) {
+            let weights = weights!(load!(f32s, rows, [0 1 2 3]));
+            unrolled!(i in [0 1 2 3] < 4 => weights[i].store_slice(&mut rows[i * lanes..][..lanes]));
+            total = [total[0] + (weights[0] + weights[2]), total[1] + (weights[1] + weights[3])];
+        }
+        for i in 0..2 {
+            max[i].store_slice(&mut self.max[i * lanes..][..lanes]);
+            total[i].store_slice(&mut self.total[i * lanes..][..lanes]);
+        }
+        [decay[0], decay[1]]
     }
 }
 
@@ -153,6 +201,12 @@ impl<'a> Workspace<'a> {
     /// Where a query's mask for the next block goes.
     pub fn mask(&mut self, query: usize) -> &mut [u32] {
         cast_slice_mut(&mut self.rows[query * BLOCK..][..BLOCK])
+    }
+
+    /// Gives every query the first one's mask.
+    pub fn share_mask(&mut self, queries: &Queries) {
+        let (first, others) = self.rows.as_chunks_mut::<BLOCK>().0.split_at_mut(1);
+        dispatch!(self.isa, _simd => others[..queries.count - 1].fill(first[0]));
     }
 
     /// Whether those masks hide all of a block of `len` positions.
@@ -263,33 +317,7 @@ impl<'a> Workspace<'a> {
         }
         adjust(self.problem, scores, mask);
 
-        let (mut max, mut decay) = (queries.max, [0.0; MAX_WIDTH]);
-        for (position, row) in (0u32..).zip(scores.chunks_exact_mut(width)) {
-            for lane in 0..width {
-                row[lane] = if (seen.starts[lane] <= position) & (position < seen.ends[lane]) {
-                    row[lane]
-                } else {
-                    f32::NEG_INFINITY
-                };
-                max[lane] = if row[lane] > max[lane] { row[lane] } else { max[lane] };
-            }
-        }
-        for lane in 0..width {
-            decay[lane] = math::exp(queries.max[lane] - max[lane]);
-        }
-        let mut total = [0.0; MAX_WIDTH];
-        for row in scores.chunks_exact_mut(width) {
-            for lane in 0..width {
-                row[lane] = math::exp(row[lane] - max[lane]);
-                total[lane] += row[lane];
-            }
-        }
-        queries.max = max;
-        for lane in 0..width {
-            queries.total[lane] = queries.total[lane] * decay[lane] + total[lane];
-        }
-
-        let decay = [S::f32s::from_slice(simd, &decay[..lanes]), S::f32s::from_slice(simd, &decay[lanes..width])];
+        let decay = queries.weigh(simd, scores, seen);
         for (tile, out) in self.sums.chunks_exact_mut(ROWS * width).enumerate() {
             let values = &self.cached[1][tile * ROWS / CHUNK * BLOCK * CHUNK + tile * ROWS % CHUNK..];
             let mut sums =

@@ -122,7 +122,19 @@ pub fn look_up<S: Simd>(simd: S, codes: S::u32s) -> S::u32s {
 pub fn widen<S: Simd>(simd: S, dtype: DType, stored: &[u8]) -> S::f32s {
     #[cfg(target_arch = "x86_64")]
     use bytemuck::pod_read_unaligned as read;
-    if dtype == DType::F16 {
+    if dtype == DType::F32 {
+        on_x86!(
+            simd,
+            same(_mm512_loadu_ps(stored[..64].as_ptr().cast())),
+            same(_mm256_loadu_ps(stored[..32].as_ptr().cast()))
+        );
+    } else if dtype == DType::BF16 {
+        on_x86!(
+            simd,
+            same(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(same(read::<[u8; 32]>(stored))))),
+            same(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(same(read::<[u8; 16]>(stored)))))
+        );
+    } else if dtype == DType::F16 {
         on_x86!(
             simd,
             same(_mm512_cvtph_ps(same(read::<[u8; 32]>(stored)))),

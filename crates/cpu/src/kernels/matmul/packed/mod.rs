@@ -4,6 +4,8 @@
 //! a phase of its own. As in [`super::panels`], a run of its depth then meets each panel, tile after tile.
 
 mod bytes;
+#[cfg(target_arch = "x86_64")]
+mod many;
 mod tile;
 
 use std::ops::Range;
@@ -20,6 +22,8 @@ use crate::kernels::program::{Program, Tile};
 use crate::kernels::{Io, carve, carved, pieces};
 
 const MAX_BLOCK_ROWS: usize = 192;
+/// A multiple of the rows in every kernel's tiles.
+const TILES: usize = 12;
 const STRIP: usize = 256;
 /// The depths of a panel that stay in L1 while many rows pass, a multiple of every record's.
 const RUN: usize = 768;
@@ -79,12 +83,15 @@ impl Packed {
 
 impl Method for Packed {
     fn blocking(&self) -> Blocking {
-        let rows = self.m.div_ceil(self.m.div_ceil(MAX_BLOCK_ROWS)).next_multiple_of(tile::max_rows(self.isa.lanes()));
+        let rows = self.m.div_ceil(self.m.div_ceil(MAX_BLOCK_ROWS)).next_multiple_of(TILES);
         Blocking { rows, strip: STRIP, granule: PANEL }
     }
 
     fn scratch_words(&self) -> usize {
-        carved(self.own_words()) + self.a.scratch_words()
+        let words = carved(self.own_words()) + self.a.scratch_words();
+        #[cfg(target_arch = "x86_64")]
+        let words = words.max(many::Many::SCRATCH_WORDS);
+        words
     }
 
     fn preparations(&self) -> usize {
@@ -121,11 +128,28 @@ impl Method for Packed {
         }
         let (layout, most, size) = (packing.layout, tile::max_rows(self.isa.lanes()), packing.panel_bytes());
         let words: &[u8] = io.inputs[*input].get(4 * chosen * packing.words(), 4 * packing.words());
-        let run = if self.m <= most { packing.depth } else { RUN };
-        for depths in pieces(0..packing.depth, run) {
+        let records = |column: usize, depths: &Range<usize>| {
             let [start, end] = [depths.start, depths.end].map(|depth| depth / layout.span() * layout.record_bytes());
+            &words[column / PANEL * size..][start..end]
+        };
+        #[cfg(target_arch = "x86_64")]
+        if let Some(many) = many::Many::new(self.isa, layout, tile.rows.len()) {
+            for depths in pieces(0..packing.depth, many.run()) {
+                for column in tile.columns.clone().step_by(many::COLUMNS) {
+                    let out = Out { sums: &mut values[column - tile.columns.start..], pitch, adds: depths.start > 0 };
+                    many.multiply(
+                        (&a[depths.start / SLAB..], slabs),
+                        (records(column, &depths), column % PANEL),
+                        out,
+                        rest,
+                    );
+                }
+            }
+            return;
+        }
+        for depths in pieces(0..packing.depth, if self.m <= most { packing.depth } else { RUN }) {
             for column in tile.columns.clone().step_by(PANEL) {
-                let records = &words[column / PANEL * size..][start..end];
+                let records = records(column, &depths);
                 for rows in pieces(0..tile.rows.len(), most) {
                     let sums = &mut values[rows.start * pitch + column - tile.columns.start..];
                     let a = &a[rows.start * slabs + depths.start / SLAB..rows.end * slabs];

@@ -17,12 +17,13 @@ use crate::memory::prefetch;
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Slab {
-    quads: [u32; SLAB / 4],
+    pub(super) quads: [u32; SLAB / 4],
     /// For the first half, the second and both: the multiples' sum, negated, and the sum of the values they stand for.
     negated: [i32; 3],
-    totals: [f32; 3],
-    scale: f32,
-    _padding: u32,
+    pub(super) totals: [f32; 3],
+    /// The negated sums again, of the first two multiples of each quad and of the last two.
+    pub(super) pairs: [[i16; 2]; 3],
+    pub(super) scale: f32,
 }
 
 impl Slab {
@@ -43,8 +44,12 @@ impl Slab {
         for (half, values) in [low, high].into_iter().enumerate() {
             let multiples = (values * inverse + WHOLE).bitcast::<i32x16<S>>() - WHOLE.to_bits() as i32;
             bytes[half] = bytes::narrow(simd, multiples);
-            self.negated[half] = multiples.reduce_sum().wrapping_neg();
+            // The last two of each quad are summed in the upper half of a word.
+            let both = (multiples * i32x16::from_fn(simd, |lane| -1 << (8 * (lane & 2)))).reduce_sum();
+            self.pairs[half] = [both as i16, (both.wrapping_add(1 << 15) >> 16) as i16];
+            self.negated[half] = i32::from(self.pairs[half][0]) + i32::from(self.pairs[half][1]);
         }
+        self.pairs[2] = [0, 1].map(|pair| self.pairs[0][pair].wrapping_add(self.pairs[1][pair]));
         self.negated[2] = self.negated[0].wrapping_add(self.negated[1]);
         for index in 0..3 {
             self.totals[index] = self.negated[index] as f32 * -self.scale;
@@ -72,33 +77,43 @@ pub struct Job<'a> {
     pub streams: bool,
 }
 
+/// What a kernel knows of the scales: that they are nested, that they are an f16 for each slab, or nothing.
+const NESTED: u8 = 0;
+const HALF: u8 = 1;
+const ANY: u8 = 2;
+
 /// `out` has room for [`max_rows`] rows.
 pub fn multiply<S: Simd>(simd: S, job: &Job, out: Out) {
-    fn coded<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool>(rows: usize) -> fn(S, &Job, Out) {
+    fn coded<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const SCALE: u8>(
+        rows: usize,
+    ) -> fn(S, &Job, Out) {
         match rows {
-            5.. if const { max_rows(S::f32s::LEN) > 4 } => sized::<S, BITS, MINIMUM, TABLE, 6>,
-            3.. if const { max_rows(S::f32s::LEN) > 2 } => sized::<S, BITS, MINIMUM, TABLE, 4>,
-            1 => sized::<S, BITS, MINIMUM, TABLE, 1>,
-            _ => sized::<S, BITS, MINIMUM, TABLE, 2>,
+            5.. if const { max_rows(S::f32s::LEN) > 4 } => sized::<S, BITS, MINIMUM, TABLE, SCALE, 6>,
+            3.. if const { max_rows(S::f32s::LEN) > 2 } => sized::<S, BITS, MINIMUM, TABLE, SCALE, 4>,
+            1 => sized::<S, BITS, MINIMUM, TABLE, SCALE, 1>,
+            _ => sized::<S, BITS, MINIMUM, TABLE, SCALE, 2>,
         }
     }
-    let kernel = match (job.layout.bits, job.layout.has_minimum) {
-        _ if job.layout.levels == Levels::Table => coded::<S, 4, false, true>,
-        (2, true) => coded::<S, 2, true, false>,
-        (3, false) => coded::<S, 3, false, false>,
-        (4, false) => coded::<S, 4, false, false>,
-        (4, true) => coded::<S, 4, true, false>,
-        (5, false) => coded::<S, 5, false, false>,
-        (5, true) => coded::<S, 5, true, false>,
-        (6, false) => coded::<S, 6, false, false>,
-        (8, false) => coded::<S, 8, false, false>,
-        (8, true) => coded::<S, 8, true, false>,
+    let kernel = match (job.layout.bits, job.layout.has_minimum, job.layout.scale) {
+        (.., DType::I8) if job.layout.levels == Levels::Table => coded::<S, 4, false, true, NESTED>,
+        (.., DType::F16) if job.layout.levels == Levels::Table => coded::<S, 4, false, true, HALF>,
+        (2, true, DType::I8) => coded::<S, 2, true, false, NESTED>,
+        (3, false, DType::I8) => coded::<S, 3, false, false, NESTED>,
+        (4, false, DType::F16) => coded::<S, 4, false, false, HALF>,
+        (4, true, DType::I8) => coded::<S, 4, true, false, NESTED>,
+        (4, true, _) => coded::<S, 4, true, false, ANY>,
+        (5, false, DType::F16) => coded::<S, 5, false, false, HALF>,
+        (5, true, DType::I8) => coded::<S, 5, true, false, NESTED>,
+        (5, true, DType::F16) => coded::<S, 5, true, false, HALF>,
+        (6, false, DType::I8) => coded::<S, 6, false, false, NESTED>,
+        (8, false, DType::F16) => coded::<S, 8, false, false, HALF>,
+        (8, true, _) => coded::<S, 8, true, false, ANY>,
         _ => unreachable!("no format has {:?}", job.layout),
     };
     kernel(job.rows)(simd, job, out);
 }
 
-fn sized<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const ROWS: usize>(
+fn sized<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const SCALE: u8, const ROWS: usize>(
     simd: S,
     job: &Job,
     out: Out,
@@ -106,7 +121,7 @@ fn sized<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, con
     simd.vectorize(
         #[inline(always)]
         || {
-            let (lanes, sums) = (S::f32s::LEN, sums::<S, BITS, MINIMUM, TABLE, ROWS>(simd, job));
+            let (lanes, sums) = (S::f32s::LEN, sums::<S, BITS, MINIMUM, TABLE, SCALE, ROWS>(simd, job));
             for row in 0..ROWS {
                 for vector in 0..PANEL / lanes {
                     let (sum, slot) = (sums[row][vector], &mut out.sums[row * out.pitch + vector * lanes..][..lanes]);
@@ -128,13 +143,19 @@ macro_rules! unrolled {
 }
 
 #[inline(always)]
-fn sums<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const ROWS: usize>(
+fn sums<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const SCALE: u8, const ROWS: usize>(
     simd: S,
     job: &Job,
 ) -> [[S::f32s; PANEL / 4]; ROWS] {
     // Codes of these widths come with a scale for each half of a slab.
     let (lanes, parts) = (S::f32s::LEN, if matches!(BITS, 2 | 3 | 6) { 2 } else { 1 });
-    let layout = Layout { bits: BITS, has_minimum: MINIMUM, ..job.layout };
+    let (scale, group) = match SCALE {
+        NESTED => (DType::I8, SLAB / parts),
+        HALF => (DType::F16, SLAB),
+        _ => (job.layout.scale, job.layout.group),
+    };
+    let layout = Layout { bits: BITS, has_minimum: MINIMUM, scale, group, ..job.layout };
+    assert!(layout == job.layout && layout.is_nested() == (SCALE == NESTED));
     assert_eq!(layout.group.min(SLAB), SLAB / parts);
     let (size, per_record, width) = (layout.record_bytes(), layout.span() / SLAB, if TABLE { 8 } else { BITS });
     let count = job.records.len() / size * per_record;
@@ -196,7 +217,7 @@ fn sums<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, cons
 
 /// A quad of each of a vector of rows from the `first`th, as unsigned bytes.
 #[inline(always)]
-fn quads<S: Simd, const BITS: usize, const TABLE: bool>(
+pub(super) fn quads<S: Simd, const BITS: usize, const TABLE: bool>(
     simd: S,
     lines: &[[u8; 4 * PANEL]],
     first: usize,
@@ -214,7 +235,14 @@ fn quads<S: Simd, const BITS: usize, const TABLE: bool>(
 
 /// A group's scales or minima, for two vectors of rows from the `first`th.
 #[inline(always)]
-fn factors<S: Simd>(simd: S, layout: Layout, record: &[u8], which: usize, group: usize, first: usize) -> [S::f32s; 2] {
+pub(super) fn factors<S: Simd>(
+    simd: S,
+    layout: Layout,
+    record: &[u8],
+    which: usize,
+    group: usize,
+    first: usize,
+) -> [S::f32s; 2] {
     #[inline(always)]
     fn pair<S: Simd>(simd: S, dtype: DType, line: &[u8], first: usize) -> [S::f32s; 2] {
         let (low, high) =
