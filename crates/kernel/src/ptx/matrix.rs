@@ -93,7 +93,11 @@ impl Emitter<'_> {
                 format!("cp.async.{cache}.shared.global {to}, [%address], 16, %r{}", bytes.0)
             }
             Matrix::FetchCommit => "cp.async.commit_group".into(),
-            Matrix::FetchWait(batches) => format!("cp.async.wait_group {batches};\nfence.proxy.async.shared::cta"),
+            Matrix::FetchWait(batches) => {
+                // A warpgroup's products see shared memory through another proxy.
+                let fence = if self.needs_hopper { ";\nfence.proxy.async.shared::cta" } else { "" };
+                format!("cp.async.wait_group {batches}{fence}")
+            }
             Matrix::Registers(count) => {
                 format!("setmaxnreg.{}.sync.aligned.u32 {count}", if *count <= 64 { "dec" } else { "inc" })
             }

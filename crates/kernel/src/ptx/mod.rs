@@ -10,13 +10,14 @@ use crate::ir::{Access, Kernel, Memory, Operation, Statement, Unary, Value};
 
 /// PTX for a GPU of compute capability `sm` (75 or more), at the lowest version that has the instructions used.
 pub fn emit(kernel: &Kernel, sm: u32) -> String {
+    let needs_hopper = kernel.needs_hopper();
     let (version, target) = match sm {
-        90.. if kernel.needs_hopper() => ("8.0", "90a"),
+        90.. if needs_hopper => ("8.0", "90a"),
         90.. => ("7.8", "90"),
         80.. => ("7.4", "80"),
         _ => ("7.4", "75"),
     };
-    let mut e = Emitter { kernel, sm, shared: kernel.shared_offsets(), text: String::new(), labels: 0 };
+    let mut e = Emitter { kernel, sm, needs_hopper, shared: kernel.shared_offsets(), text: String::new(), labels: 0 };
     let maps = (0..kernel.maps.len()).map(|i| format!(".param .align 64 .b8 map{i}[128]"));
     let buffers = (0..kernel.buffers.len()).map(|i| format!(".param .u64 buffer{i}"));
     let parameters: Vec<_> =
@@ -50,6 +51,7 @@ pub fn emit(kernel: &Kernel, sm: u32) -> String {
 struct Emitter<'a> {
     kernel: &'a Kernel,
     sm: u32,
+    needs_hopper: bool,
     /// Where each shared array starts.
     shared: Vec<u32>,
     text: String,
