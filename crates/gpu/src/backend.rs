@@ -173,11 +173,18 @@ impl<D: Driver> Compiled<D> {
         Ok(launches.collect())
     }
 
-    /// What each of the plan's launches adds to the time of those before it.
+    /// What each of the plan's launches adds to the time of those before it; or in a long plan, its time on its own.
     pub fn time_each(&self, launches: &[Launch<D>]) -> Result<Vec<Timed>> {
-        let mut before = Duration::ZERO;
+        /// The most that a run for each launch may take.
+        const LONG: Duration = Duration::from_millis(500);
+        const REPEATS: u32 = 4;
+        let (driver, mut before) = (&self.context.driver, Duration::ZERO);
+        let is_long = !launches.is_empty() && driver.time(launches.to_vec(), 1)? * launches.len() as u32 > LONG;
         let each = self.calls.iter().enumerate().map(|(index, (step, Recipe { kernel, blocks, .. }, _))| {
-            let time = self.context.driver.time(launches[..=index].to_vec(), 1)?.saturating_sub(before);
+            let time = match is_long {
+                true => driver.time(vec![launches[index].clone()], REPEATS as usize)? / REPEATS,
+                false => driver.time(launches[..=index].to_vec(), 1)?.saturating_sub(before),
+            };
             before += time;
             let kernel = format!("{}, {blocks} blocks of {}", kernel.name, kernel.threads);
             Ok(Timed { step: self.plan.steps[*step].work.to_string(), kernel, time })

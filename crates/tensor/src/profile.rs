@@ -12,7 +12,8 @@ thread_local! {
 /// Does `work`, and times each kernel of the models and programs that it runs on this thread, in their order.
 ///
 /// Each plan is run many more times for that, on the same inputs. On a GPU a kernel's time is what it adds to the
-/// kernels before it, so overlap and caches count as they do in a real run.
+/// kernels before it, so overlap and caches count as they do in a real run. Where that would take long, each is timed on
+/// its own.
 ///
 /// ```
 /// use tilewright_tensor::{DType, Device, Program, Tensor, profile};

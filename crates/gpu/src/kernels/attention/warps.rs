@@ -10,6 +10,7 @@ use tilewright_kernel::{Array, MatrixUnit, Val, Variable};
 
 use super::paged::{Cache, Layout};
 use crate::kernels::loader::{Loader, Team};
+use crate::kernels::tiles::ahead::read_ahead;
 use crate::kernels::tiles::fragment::values;
 use crate::kernels::{Frame, Recipe, Site, Sizes, softmax};
 
@@ -55,7 +56,7 @@ impl<'a> Warps<'a> {
         let fits = shape.dim.is_multiple_of(CHUNK as usize) && shape.dim <= 256 && shape.page_size.is_multiple_of(16);
         let positions = (a.table_shape[1] * shape.page_size).min(a.scoring.window.unwrap_or(usize::MAX));
         // A lone token with a short context is done sooner a query at a time.
-        let is_small = tokens == 1 && positions <= knob("Q_SHORT", 512);
+        let is_small = tokens == 1 && positions <= 512;
         if device.matrix < needed || dtype.size() != 2 || !fits || is_small {
             return None;
         }
@@ -66,7 +67,7 @@ impl<'a> Warps<'a> {
         let together = if tokens > 2 * a.table_shape[0] { most / heads } else { 1 };
         let keys = if shape.dim <= 64 && shape.page_size.is_multiple_of(32) { 32 } else { 16 };
         let (tiles, steps) = (tokens.div_ceil(together) * a.q.dims[1] / heads, positions.div_ceil(keys));
-        let wanted = (knob("Q_WARPS", 9) * device.processors as usize / tiles).clamp(1, steps.next_power_of_two());
+        let wanted = (9 * device.processors as usize / tiles).clamp(1, steps.next_power_of_two());
         let room = device.shared_bytes as usize / (4 * together * heads * (shape.dim + 4));
         let sharers = 1 << wanted.min(8).min(room).ilog2();
         let teams = layout.teams.with_splits(1 << (wanted as u32 / sharers).clamp(1, 32).ilog2());
@@ -164,11 +165,16 @@ impl<'a> Warps<'a> {
                 )
             };
             let states = Vec::from_iter(queries.iter().map(start));
-            let step = |start| self.absorb(f, (cache, start, [first, end]), &queries, &planes, &states);
+            let fetch = |start| self.fetch(f, cache, start, [first, end]);
+            let step = |(): &(), start, fetched: &[_]| self.absorb(f, (start, fetched), &queries, &planes, &states);
             let (start, stride) = ((first / self.keys + turn) * self.keys, self.sharers * splits * self.keys);
-            // A lone token's first step stands outside the loop, so that its loads can move above the wait.
-            layout.stores_own.then(|| step(start));
-            k.repeat(start + if layout.stores_own { stride } else { 0 }, end, stride, step);
+            if layout.stores_own || knob("Q_ALL", 0) == 1 {
+                // A lone token has few warps, so each keeps more loads in flight.
+                let ahead = if self.dim <= 128 { knob("Q_AHEAD", 2) as u32 } else { 1 };
+                read_ahead([start, end], (stride, ahead), k.uint(u32::MAX), fetch, || (), step);
+            } else {
+                k.repeat(start, end, stride, |start| step(&(), start, &fetch(start)));
+            }
             self.finish(f, (table, split), (&queries, are_active), &states, |row| locate(row).1);
         };
         if self.tokens == 1 {
@@ -236,36 +242,44 @@ impl<'a> Warps<'a> {
             .collect()
     }
 
-    /// Adds the positions from `start` to each query's maximum, total weight and weighted sums.
-    fn absorb<'k>(
+    /// The thread's words for the positions from `start`: of each eighth key, and then of each of its values.
+    fn fetch<'k>(
         &self,
         f: &Frame<'k>,
-        (cache, start, [first, end]): (&Cache<'k>, Val<'k>, [Val<'k>; 2]),
-        queries: &[Query<'k>],
-        planes: &[Vec<Vec<Val<'k>>>],
-        states: &[Vec<Variable<'k>>],
-    ) {
-        let (k, dim, run) = (f.k, self.dim, self.run as usize);
+        cache: &Cache<'k>,
+        start: Val<'k>,
+        [first, end]: [Val<'k>; 2],
+    ) -> Vec<Vec<Val<'k>>> {
         let (row, pair, [keys_at, values_at]) =
-            (k.thread() % 32 / 4, k.thread() % 4 * 2, self.layout.locate(cache, start, start.lt(end)));
+            (f.k.thread() % 32 / 4, f.k.thread() % 4 * 2, self.layout.locate(cache, start, start.lt(end)));
         let load = |at: Val<'k>, key: Val<'k>, count: u32| {
-            cache.pool.words(at + key * dim, count, (start + key).lt(end) & !(start + key).lt(first))
+            cache.pool.words(at + key * self.dim, count, (start + key).lt(end) & !(start + key).lt(first))
         };
         let keys = (0..self.keys).step_by(8).map(|eight| {
             Vec::from_iter(self.depths(f).into_iter().flat_map(|depth| load(keys_at + depth, row + eight, RUN)))
         });
-        let keys = Vec::from_iter(keys);
+        let values = (0..self.keys).step_by(8).flat_map(|eight| [eight, eight + 1]).map(|more| {
+            let columns = (0..self.dim).step_by(8 * self.run as usize).map(|first| row * self.run + first);
+            Vec::from_iter(columns.flat_map(|column| load(values_at + column, pair + more, self.run)))
+        });
+        keys.chain(values).collect()
+    }
+
+    /// Adds the positions from `start` to each query's maximum, total weight and weighted sums.
+    fn absorb<'k>(
+        &self,
+        f: &Frame<'k>,
+        (start, fetched): (Val<'k>, &[Vec<Val<'k>>]),
+        queries: &[Query<'k>],
+        planes: &[Vec<Vec<Val<'k>>>],
+        states: &[Vec<Variable<'k>>],
+    ) {
+        let (k, dim, run, pair) = (f.k, self.dim, self.run as usize, f.k.thread() % 4 * 2);
+        let (keys, pairs) = fetched.split_at(self.keys as usize / 8);
         // For each pair of positions that is the thread's, all its columns.
-        let pairs = (0..self.keys).step_by(8).map(|eight| {
-            let [low, high] = [0, 1].map(|more| {
-                let columns = (0..dim).step_by(8 * run).map(|first| row * self.run + first);
-                Vec::from_iter(columns.flat_map(|column| load(values_at + column, pair + (eight + more), self.run)))
-            });
-            Vec::from_iter(
-                low.into_iter()
-                    .zip(high)
-                    .flat_map(|(low, high)| [0x5410, 0x7632].map(|names| low.pick_bytes(high, names))),
-            )
+        let pairs = pairs.chunks(2).map(|pair| {
+            let words = pair[0].iter().zip(&pair[1]);
+            Vec::from_iter(words.flat_map(|(low, &high)| [0x5410, 0x7632].map(|names| low.pick_bytes(high, names))))
         });
         let pairs = Vec::from_iter(pairs);
         // Four sums of a product whose left operand has, for each query and plane, a word for each of the right's.

@@ -19,10 +19,8 @@ use crate::kernels::{Frame, Recipe, Site, Sizes};
 
 /// The columns of a thread.
 const COLUMNS: u32 = 4;
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+/// The bits of a code, over all matrices and slabs, that it holds ahead. The sums of many rows leave less room.
+const HELD_BITS: usize = 16;
 
 /// How blocks share the work.
 struct Grid<'a> {
@@ -39,14 +37,13 @@ struct Grid<'a> {
 pub fn build(site: &Site, matmul: &Matmul) -> Result<Recipe> {
     let (device, slabs) = (site.capabilities, (matmul.a.width() / SLAB) as u32);
     let matrices = matmul.branches.iter().map(|branch| branch.matrices.len() as u32).max().unwrap_or(1);
-    // The sums that meet in shared memory take at most half of it.
+    // The sums that meet in shared memory take at most half of it. Only one row leaves registers for large blocks.
     let room = device.shared_bytes / 2 / (4 * COLUMNS * matrices);
-    let most = (1 << room.ilog2()).min(knob("Q_THREADS", 256) as u32).min(device.max_threads);
+    let most = (1 << room.ilog2()).min(if matmul.m() == 1 { 512 } else { 256 }).min(device.max_threads);
     let rows = matmul.m().div_ceil(matmul.m().div_ceil((room / most).min(16 / matrices).min(8) as usize)) as u32;
     // As few blocks as fill the device, since each rounds the whole left operand.
     let all: usize = matmul.branches.iter().map(|branch| branch.epilogue.width()).sum();
-    let share = all * matmul.batch() * matmul.m().div_ceil(rows as usize) * 16
-        / (knob("Q_FILL", 15) * device.processors as usize);
+    let share = all * matmul.batch() * matmul.m().div_ceil(rows as usize) * 16 / (15 * device.processors as usize);
     let columns = 1 << share.min(all).clamp(8, most as usize).ilog2();
     let (across, threads) = (columns / COLUMNS, (columns / COLUMNS * slabs.next_power_of_two()).clamp(most / 2, most));
     let grid = Grid { matmul, rows, columns, slabs, across, reach: device.subgroup.max(across) };
@@ -100,8 +97,7 @@ impl Grid<'_> {
         let (matrices, are_real): (Vec<_>, Vec<_>) = matrices.unzip();
         let fetch = |slab: Val<'k>| Vec::from_iter(matrices.iter().map(|rows| rows.fetch(slab)));
         let bits: usize = matrices.iter().map(|rows| rows.layout.bits).sum();
-        let ahead =
-            ((knob("Q_BITS", 16) >> (self.rows / 4)) / bits).clamp(1, self.slabs.div_ceil(lanes) as usize) as u32;
+        let ahead = ((HELD_BITS >> (self.rows / 4)) / bits).clamp(1, self.slabs.div_ceil(lanes) as usize) as u32;
         let outputs = (0..self.rows * self.columns).step_by(k.threads() as usize).map(|first| {
             let (row, column) = ((k.thread() + first) / self.columns, (k.thread() + first) % self.columns);
             let is_live = row.lt(self.rows) & (first_row + row).lt(m) & (block * self.columns + column).lt(n);

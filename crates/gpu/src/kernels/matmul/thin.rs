@@ -14,7 +14,7 @@ use crate::kernels::frame::Region;
 use crate::kernels::loader::Loader;
 use crate::kernels::tiles::ahead::read_ahead;
 use crate::kernels::tiles::operand::Operand;
-use crate::kernels::tiles::packed::Rows;
+use crate::kernels::tiles::packed::{Rows, pairs};
 use crate::kernels::{Frame, Recipe, Site, Sizes};
 
 /// The most rows in a tile, and the most columns over all of a branch's matrices.
@@ -24,10 +24,8 @@ const COLUMNS: usize = 64;
 const MAX_DENSE_ROWS: usize = 64;
 /// The depths in one load of 16-bit values.
 const RUN: u32 = 8;
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+/// The loads that a thread holds ahead.
+const HELD_LOADS: usize = 36;
 
 /// The fewest columns of a matrix in a tile.
 fn least_columns(matmul: &Matmul) -> usize {
@@ -48,7 +46,7 @@ pub fn serves(site: &Site, matmul: &Matmul) -> bool {
                 .is_some_and(|a| is_plain(&a) && dtype.size() == 2 && a.depth.size.is_multiple_of(SLAB))
     };
     let needed = if dtype == DType::F16 && !matmul.is_packed() { MatrixUnit::WarpF16 } else { MatrixUnit::Warp };
-    (matmul.is_packed() || matmul.m() <= MAX_DENSE_ROWS && are_plain() && knob("Q_THIN", 1) == 1)
+    (matmul.is_packed() || matmul.m() <= MAX_DENSE_ROWS && are_plain())
         && (matmul.batch(), matmul.tiling) == (1, Tiling::default())
         && site.capabilities.matrix >= needed
         && most_matrices(matmul) * least_columns(matmul) <= COLUMNS
@@ -64,7 +62,7 @@ fn choose(site: &Site, matmul: &Matmul) -> Choice {
         let bytes = depth / splits * (2 * columns * most_matrices(matmul) + rows * matmul.a.dtype().size());
         // The bytes in a cycle of one multiprocessor: when all read, and alone.
         let reading = (blocks * bytes / processors / 22).max(blocks.div_ceil(processors) * bytes / 45);
-        reading as f64 + if splits > 1 { (matmul.branches.len() * knob("Q_SPLIT", 2)) as f64 * LAUNCH } else { 0.0 }
+        reading as f64 + if splits > 1 { (2 * matmul.branches.len()) as f64 * LAUNCH } else { 0.0 }
     };
     let widths = [64, 32, 16]
         .into_iter()
@@ -163,7 +161,7 @@ impl<'a, 'k> Tile<'a, 'k> {
         };
         let (depths, step) = self.turns(RUN);
         let most = problem.depth_per_split(self.job.choice.splits).div_ceil(step as usize);
-        let ahead = (knob("Q_LINES", 36) / lines.len()).clamp(1, most) as u32;
+        let ahead = (HELD_LOADS / lines.len()).clamp(1, most) as u32;
         read_ahead(
             depths,
             (step, ahead),
@@ -186,8 +184,6 @@ impl<'a, 'k> Tile<'a, 'k> {
         let own = |first: Val<'k>| first + k.thread() % 4 * SLAB as u32;
         let last = k.argument(DType::U32, depth - SLAB as u32);
         let fetch = |first| Vec::from_iter(matrices.iter().map(|rows| rows.fetch(own(first).min(last) / SLAB as u32)));
-        let pairs =
-            |values: &[Val<'k>]| Vec::from_iter(values.chunks(2).map(|pair| pair[0].pack(DType::BF16, pair[1])));
         let (depths, step) = self.turns(SLAB as u32);
         read_ahead(
             depths,

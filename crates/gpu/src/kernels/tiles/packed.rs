@@ -135,6 +135,11 @@ impl<'k> Rows<'k> {
     }
 }
 
+/// Floats as bf16, two to a word.
+pub fn pairs<'k>(values: &[Val<'k>]) -> Vec<Val<'k>> {
+    values.chunks(2).map(|pair| pair[0].pack(DType::BF16, pair[1])).collect()
+}
+
 /// The table's entries, plus 128, for a word's lowest four nibbles.
 fn look_up(nibbles: Val) -> Val {
     let table = Vec::from_iter(
