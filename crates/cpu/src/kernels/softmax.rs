@@ -20,7 +20,7 @@ impl Softmax {
     pub fn absorb(&mut self, scores: &mut [f32]) -> f32 {
         let max = self.max.max(fold::line(ReduceOp::Max, scores) as f32);
         for score in scores.iter_mut() {
-            *score = math::exp(*score - max);
+            *score = math::softmax_exp(*score - max);
         }
         self.join(Softmax { max, total: fold::line(ReduceOp::Sum, scores) as f32 })[0]
     }

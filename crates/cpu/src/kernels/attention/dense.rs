@@ -73,8 +73,8 @@ impl Source for Dense {
                 Some((input, view)) if view.column_stride() == 1 && view.strides[2] >= dim => {
                     let (first, pitch, size) =
                         (view.position(expr.outer_dims(), rows.start), view.strides[2], expr.dtype().size());
-                    let bytes = io.inputs[input].get(first * size, ((rows.len() - 1) * pitch + dim) * size);
-                    space.fill(which, 0, expr.dtype(), bytes, pitch);
+                    let bytes = io.inputs[input].part(first * size, ((rows.len() - 1) * pitch + dim) * size);
+                    space.lend(which, expr.dtype(), bytes, pitch);
                 }
                 _ => {
                     let words = program.run(&io.inputs, &Tile { rows: rows.clone(), columns: 0..dim }, scratch);

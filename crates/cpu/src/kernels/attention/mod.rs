@@ -126,7 +126,7 @@ impl<K: Source> AttentionKernel<K> {
                 self.source.fetch(io, [sequence, head], block.clone(), &mut space, rest);
                 space.absorb(&mut queries, block);
             }
-            for ((i, row), sums) in rows.enumerate().zip(space.results(&queries)) {
+            for ((i, row), sums) in rows.enumerate().zip(space.results()) {
                 self.deliver(io, row, split, queries.softmax(i), sums, rest);
             }
             first += queries.count;

@@ -95,8 +95,12 @@ impl Source for Paged {
             let count = (shape.page_size - position % shape.page_size).min(positions.end - position);
             for which in 0..2 {
                 let first = self.key(io, line, position) + which * shape.value_offset();
-                let rows = pool.get(first * dtype.size(), count * shape.dim * dtype.size());
-                space.fill(which, position - positions.start, dtype, rows, shape.dim);
+                let rows = pool.part(first * dtype.size(), count * shape.dim * dtype.size());
+                if count == positions.len() {
+                    space.lend(which, dtype, rows, shape.dim);
+                } else {
+                    space.fill(which, position - positions.start, dtype, rows.get(0, rows.len()), shape.dim);
+                }
             }
             position += count;
         }

@@ -1,7 +1,7 @@
 //! Attention's arithmetic on one block of positions.
 //!
 //! Many queries lie across the lanes of a panel: both products are then the matmul's micro-kernel, and the softmax
-//! needs no sum across lanes. A few queries are taken one by one; see [`each`].
+//! needs no sum across lanes. For a few queries, see [`each`].
 
 mod each;
 
@@ -12,6 +12,7 @@ use fearless_simd::prelude::*;
 use tilewright_graph::{DType, math};
 
 pub use self::each::Ahead;
+use self::each::{MAX_GROUP, Rows, SCORE_WORDS};
 use super::Problem;
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK, F32};
@@ -19,6 +20,7 @@ use crate::kernels::program::{Floats, unrolled};
 use crate::kernels::softmax::Softmax;
 use crate::kernels::transpose::transpose;
 use crate::kernels::{carve, carved, decode};
+use crate::memory::Region;
 
 /// Positions in a block.
 pub const BLOCK: usize = 64;
@@ -134,8 +136,12 @@ pub struct Workspace<'a> {
     /// Scaled queries and their weighted sums: `[dim][width]` across lanes, else `[width][dim]`.
     q: &'a mut [f32],
     sums: &'a mut [f32],
-    /// Keys, then values, as `[dim / CHUNK][BLOCK][CHUNK]`.
+    /// Keys, then values: `[dim / CHUNK][BLOCK][CHUNK]` across lanes, else `[BLOCK][dim]` if they need a copy.
     cached: [&'a mut [f32]; 2],
+    /// Whether the queries lie across the lanes. If not, where their keys and values are, and room to rearrange them.
+    is_across: bool,
+    sources: [Rows; 2],
+    turns: &'a mut [f32],
     scores: &'a mut [f32],
     /// A row for each query: its values on the way in, its mask for a block, and its result on the way out.
     rows: &'a mut [f32],
@@ -144,9 +150,10 @@ pub struct Workspace<'a> {
 }
 
 impl<'a> Workspace<'a> {
-    fn sizes(problem: &Problem, isa: Isa) -> [usize; 6] {
+    fn sizes(problem: &Problem, isa: Isa) -> [usize; 7] {
         let ([key, value], width) = (problem.dims.map(|dim| dim.next_multiple_of(CHUNK)), 2 * isa.lanes());
-        [key * width, value * width, key * BLOCK, value * BLOCK, 2 * BLOCK * width, key.max(value).max(BLOCK) * width]
+        let (scores, rows) = (SCORE_WORDS.max(2 * BLOCK * width), key.max(value).max(BLOCK) * width);
+        [key * width, value * width, key * BLOCK, value * BLOCK, scores, rows, key * MAX_GROUP]
     }
 
     pub fn words(problem: &Problem, isa: Isa) -> usize {
@@ -154,11 +161,8 @@ impl<'a> Workspace<'a> {
     }
 
     pub fn carve<'b: 'a>(rest: &mut &'b mut [u32], problem: &'a Problem, isa: Isa) -> Self {
-        let [q, sums, keys, values, scores, rows] = Self::sizes(problem, isa).map(|words| carve(rest, words));
+        let [q, sums, keys, values, scores, rows, turns] = Self::sizes(problem, isa).map(|words| carve(rest, words));
         let (padded, cached) = (problem.dims.map(|dim| dim.next_multiple_of(CHUNK)), [keys, values]);
-        for which in (0..2).filter(|&which| padded[which] > problem.dims[which]) {
-            cached[which][(padded[which] - CHUNK) * BLOCK..].fill(0.0);
-        }
         Workspace {
             problem,
             isa,
@@ -167,14 +171,13 @@ impl<'a> Workspace<'a> {
             q,
             sums,
             cached,
+            is_across: false,
+            sources: [Rows { region: Region::EMPTY, dtype: DType::F32, pitch: 0 }; 2],
+            turns,
             scores,
             rows,
             ahead: Default::default(),
         }
-    }
-
-    fn is_across_lanes(&self, queries: &Queries) -> bool {
-        queries.count * 3 > self.width
     }
 
     /// Where a query's values go before [`Workspace::start`].
@@ -188,7 +191,11 @@ impl<'a> Workspace<'a> {
         let (dim, scale) = (self.padded[0], self.problem.scale);
         let (used, rest) = self.rows.split_at_mut(queries.count * dim);
         dispatch!(self.isa, _simd => used.iter_mut().for_each(|value| *value *= scale));
-        if queries.count * 3 > self.width {
+        for which in (0..2).filter(|&which| self.padded[which] > self.problem.dims[which]) {
+            self.cached[which].fill(0.0);
+        }
+        self.is_across = queries.count * 3 > self.width;
+        if self.is_across {
             rest[..(self.width - queries.count) * dim].fill(0.0);
             transpose(self.isa, [self.width, dim], (cast_slice(self.rows), dim), (cast_slice_mut(self.q), self.width));
             self.sums.fill(0.0);
@@ -215,9 +222,9 @@ impl<'a> Workspace<'a> {
     }
 
     /// Each query's weighted sums.
-    pub fn results(&mut self, queries: &Queries) -> impl Iterator<Item = &mut [f32]> {
+    pub fn results(&mut self) -> impl Iterator<Item = &mut [f32]> {
         let (pitch, dim) = (self.padded[1], self.problem.dims[1]);
-        let rows = if self.is_across_lanes(queries) {
+        let rows = if self.is_across {
             transpose(
                 self.isa,
                 [pitch, self.width],
@@ -231,10 +238,24 @@ impl<'a> Workspace<'a> {
         rows.chunks_exact_mut(pitch).map(move |row| &mut row[..dim])
     }
 
+    /// Takes all of a block's keys (`which` is 0) or values, from memory that stays as it is until they are absorbed.
+    pub fn lend(&mut self, which: usize, dtype: DType, region: Region, pitch: usize) {
+        if self.is_across || self.padded[which] > self.problem.dims[which] {
+            return self.fill(which, 0, dtype, region.get(0, region.len()), pitch);
+        }
+        self.sources[which] = Rows { region, dtype, pitch: pitch * dtype.size() };
+    }
+
     /// Widens keys (`which` is 0) or values, `pitch` elements apart, into the block from position `first`.
     pub fn fill(&mut self, which: usize, first: usize, dtype: DType, rows: &[u8], pitch: usize) {
         #[inline(always)]
-        fn typed(isa: Isa, dtype: DType, rows: &[u8], [dim, pitch]: [usize; 2], slots: &mut [[u32; CHUNK]]) {
+        fn typed(
+            isa: Isa,
+            dtype: DType,
+            rows: &[u8],
+            [dim, pitch, down, across]: [usize; 4],
+            slots: &mut [[u32; CHUNK]],
+        ) {
             let (size, whole) = (dtype.size(), dim / CHUNK);
             for (position, row) in rows.chunks(pitch * size).enumerate() {
                 for chunk in 0..whole {
@@ -242,7 +263,7 @@ impl<'a> Workspace<'a> {
                         isa,
                         dtype,
                         &row[chunk * CHUNK * size..][..CHUNK * size],
-                        &mut slots[chunk * BLOCK + position],
+                        &mut slots[chunk * across + position * down],
                     );
                 }
                 if whole * CHUNK < dim {
@@ -250,35 +271,35 @@ impl<'a> Workspace<'a> {
                         isa,
                         dtype,
                         &row[whole * CHUNK * size..dim * size],
-                        &mut slots[whole * BLOCK + position][..dim % CHUNK],
+                        &mut slots[whole * across + position * down][..dim % CHUNK],
                     );
                 }
             }
         }
-        let slots = &mut cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>().0[first..];
-        let shape = [self.problem.dims[which], pitch];
+        let [down, across] = if self.is_across { [1, BLOCK] } else { [self.padded[which] / CHUNK, 1] };
+        let slots = &mut cast_slice_mut::<f32, u32>(self.cached[which]).as_chunks_mut::<CHUNK>().0[first * down..];
+        let shape = [self.problem.dims[which], pitch, down, across];
         dispatch!(self.isa, _simd => match dtype {
             DType::BF16 => typed(self.isa, DType::BF16, rows, shape, slots),
             DType::F16 => typed(self.isa, DType::F16, rows, shape, slots),
             _ => typed(self.isa, DType::F32, rows, shape, slots),
         });
+        let region = Region::of(cast_slice(self.cached[which]));
+        self.sources[which] = Rows { region, dtype: DType::F32, pitch: 4 * self.padded[which] };
     }
 
     /// Adds the block, which holds these positions, to every query.
     pub fn absorb(&mut self, queries: &mut Queries, positions: Range<usize>) {
         let len = positions.len();
         // What lies past them gets no weight, but NaN times zero is not zero.
-        for chunk in self
-            .cached
-            .iter_mut()
-            .flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK))
-            .filter(|_| !len.is_multiple_of(CHUNK))
-        {
-            chunk[len * CHUNK..len.next_multiple_of(CHUNK) * CHUNK].fill(0.0);
+        if self.is_across && !len.is_multiple_of(CHUNK) {
+            for chunk in self.cached.iter_mut().flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK)) {
+                chunk[len * CHUNK..len.next_multiple_of(CHUNK) * CHUNK].fill(0.0);
+            }
         }
         let within = |edge: u32| edge.saturating_sub(positions.start as u32).min(len as u32);
         let seen = Seen { len, starts: queries.starts.map(within), ends: queries.ends.map(within) };
-        if self.is_across_lanes(queries) {
+        if self.is_across {
             dispatch!(self.isa, simd => self.absorb_across(simd, queries, &seen));
         } else {
             dispatch!(self.isa, simd => self.absorb_each(simd, queries, &seen));

@@ -120,31 +120,31 @@ pub fn look_up<S: Simd>(simd: S, codes: S::u32s) -> S::u32s {
 /// One vector of stored scales, as floats.
 #[inline(always)]
 pub fn widen<S: Simd>(simd: S, dtype: DType, stored: &[u8]) -> S::f32s {
-    #[cfg(target_arch = "x86_64")]
-    use bytemuck::pod_read_unaligned as read;
+    // Arrays of bytes would be loaded a byte at a time.
+    let _start = stored[..S::f32s::LEN * dtype.size()].as_ptr();
     if dtype == DType::F32 {
         on_x86!(
             simd,
-            same(_mm512_loadu_ps(stored[..64].as_ptr().cast())),
-            same(_mm256_loadu_ps(stored[..32].as_ptr().cast()))
+            same(_mm512_loadu_ps(_start.cast())),
+            same(_mm256_loadu_ps(_start.cast()))
         );
     } else if dtype == DType::BF16 {
         on_x86!(
             simd,
-            same(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(same(read::<[u8; 32]>(stored))))),
-            same(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(same(read::<[u8; 16]>(stored)))))
+            same(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(_start.cast())))),
+            same(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(_start.cast()))))
         );
     } else if dtype == DType::F16 {
         on_x86!(
             simd,
-            same(_mm512_cvtph_ps(same(read::<[u8; 32]>(stored)))),
-            same(_mm256_cvtph_ps(same(read::<[u8; 16]>(stored))))
+            same(_mm512_cvtph_ps(_mm256_loadu_si256(_start.cast()))),
+            same(_mm256_cvtph_ps(_mm_loadu_si128(_start.cast())))
         );
     } else if dtype == DType::I8 {
         on_x86!(
             simd,
-            same(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(same(read::<[u8; 16]>(stored))))),
-            same(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(stored)))))
+            same(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(_start.cast())))),
+            same(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(_start.cast()))))
         );
     }
     let words = &mut [0; 16][..S::f32s::LEN];
