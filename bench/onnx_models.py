@@ -1,7 +1,6 @@
-"""Times ONNX files, and prints the tables of docs/performance.md.
+"""Times ONNX files on the CPU in f32, beside ONNX Runtime and OpenVINO, and prints the table of docs/performance.md.
 
-onnx_models.py BINARY MODEL.onnx[:SHAPE] ...           the CPU in f32, beside ONNX Runtime and OpenVINO
-onnx_models.py BINARY MODEL.onnx[:SHAPE] ... --cuda    an NVIDIA GPU in f16
+onnx_models.py BINARY MODEL.onnx[:SHAPE] ...
 
 SHAPE, such as 32x128, is that of every input, where the file leaves sizes open. All sides get the same random inputs,
 each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
@@ -79,8 +78,7 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
     for index, (name, values) in enumerate(feeds.items()):
         np.save(folder / f"{index}.npy", values)
         inputs.append(f"{name}={folder}/{index}.npy")
-    options = [model, "--threads", str(arguments.threads), *(f"--input={given}" for given in inputs)]
-    options += ["--device=cuda", "--precision=f16"] if arguments.cuda else ["--device=cpu"]
+    options = [model, "--device=cpu", f"--threads={arguments.threads}", *(f"--input={given}" for given in inputs)]
     subprocess.check_output([arguments.binary, "run", *options, "--output", folder / "got.npz"])
     got = np.load(folder / "got.npz")
     error = np.max([np.linalg.norm(got[name] - want) / np.linalg.norm(want) for name, want in wanted.items()])
@@ -89,12 +87,10 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
     for _ in range(arguments.rounds):
         (ours,) = output_of(arguments.binary, "bench", *options, "--json")
         command = [sys.executable, __file__, "--peer"]
-        peers = [output_of(*command, peer, model, arguments.threads, *inputs) for peer in PEERS if not arguments.cuda]
+        peers = [output_of(*command, peer, model, arguments.threads, *inputs) for peer in PEERS]
         turns.append([*peers, ours["median_us"]])
     *theirs, own = map(statistics.median, zip(*turns, strict=True))
     name = f"{Path(model).stem} {shape}".strip()
-    if arguments.cuda:
-        return [name, str(sum(ours["kernels"].values())), f"{own:,.0f}", f"{error:.1e}"]
     return [name, *(f"{us / 1e3:,.2f}" for us in (*theirs, own)), f"{min(theirs) / own:.2f}×", f"{error:.1e}"]
 
 
@@ -102,14 +98,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary")
     parser.add_argument("cases", nargs="+", metavar="MODEL.onnx[:SHAPE]")
-    parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    header = ["steps", "Tilewright, µs"] if arguments.cuda else [*PEERS, "Tilewright, ms", "ratio"]
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(case, arguments, Path(folder)) for case in arguments.cases]
-    table("ONNX models", ["model", *header, "error"], rows)
+    table("ONNX models, ms", ["model", *PEERS, "Tilewright", "ratio", "error"], rows)
 
 
 if __name__ == "__main__":

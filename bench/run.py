@@ -1,19 +1,19 @@
 """Runs Tilewright and its peers side by side, and prints the tables of docs/performance.md.
 
-run.py BINARY --llama-bench PATH --gguf SMOLLM2_BF16.gguf     the CPU, beside llama.cpp
-run.py BINARY --cuda                                          an NVIDIA GPU, beside PyTorch
+run.py BINARY --llama-bench PATH --gguf FILE ...              the CPU, beside llama.cpp
+run.py BINARY --cuda [JOB ...] [--onnx FOLDER]                an NVIDIA GPU, beside PyTorch
 run.py BINARY --ops cpu|cuda                                  the op table and the large kernels, beside PyTorch
 run.py BINARY --ops cpu|cuda --sweep [FAMILY ...]             other shapes, worst first
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,14 @@ import sweep
 from tables import table
 
 HERE = Path(__file__).parent
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPU_MODELS = ["smollm2-135m", "qwen3-0.6b", "llama-1b", "llama-8b"]
+DECODERS = ["smollm2-135m:1", "qwen3-0.6b:1", "llama-1b:1", "llama-8b:1"]
+DECODERS += ["llama-1b:1:q4_k", "llama-8b:1:q4_k", "llama-1b:32"]
+NETWORKS = {
+    "resnet50": ("resnet50-dynamic.onnx", "input={}x3x224x224"),
+    "yolov8n": ("yolov8n-dynamic.onnx", "images={}x3x640x640"),
+    "yolo11n": ("yolo11n-dynamic.onnx", "images={}x3x640x640"),
+    "minilm": ("minilm.onnx", "input_ids={}x128"),
+}
 CONTEXT, STEPS, PREFILL = 256, 32, 512
 
 
@@ -38,48 +44,34 @@ def ours(binary: str, model: object, row: str, *options: object) -> dict[str, fl
 def cpu(arguments: argparse.Namespace) -> None:
     threads = arguments.threads
 
-    def our_rate(row: str, prompt: int, tokens: int) -> float:
-        options = (
-            "--device=cpu",
-            "--offline",
-            f"--threads={threads}",
-            f"--prompt-tokens={prompt}",
-            f"--max-tokens={STEPS}",
-            "--iterations=3",
-        )
-        return tokens * 1e6 / ours(arguments.binary, SMOLLM2, row, *options)["mean_us"]
+    def our_rate(gguf: str, row: str, prompt: int, tokens: int) -> float:
+        options = ("--device=cpu", f"--threads={threads}", f"--prompt-tokens={prompt}", f"--max-tokens={STEPS}")
+        return tokens * 1e6 / ours(arguments.binary, gguf, row, "--iterations=3", *options)["mean_us"]
 
-    def their_rate(*options: object) -> float:
+    def their_rate(gguf: str, *options: object) -> float:
         """The better of llama.cpp's two attention kernels."""
-        command = (arguments.llama_bench, "-m", arguments.gguf, "-t", threads, "-r", 3, "-o", "json", *options)
-        return float(max(output_of(*command, "-fa", flash)[0]["avg_ts"] for flash in (0, 1)))
+        command = (arguments.llama_bench, "-m", gguf, "-t", threads, "-r", 3, "-o", "json", "-fa", "0,1", *options)
+        return float(max(result["avg_ts"] for result in output_of(*command)))
 
-    def decode(context: int) -> tuple[Callable[[], float], Callable[[], float]]:
-        return lambda: our_rate("decode", context, 1), lambda: their_rate("-p", 0, "-n", STEPS, "-d", context)
-
-    generate = [
-        arguments.binary,
-        "generate",
-        SMOLLM2,
-        "--device=cpu",
-        f"--threads={threads}",
-        "--prompt=Why is the sky blue?",
-    ]
-    subprocess.run([*generate, "--max-tokens=1"], check=True, capture_output=True)
-    jobs = {f"decode at a context of {context}": decode(context) for context in (1, CONTEXT, 2048)}
-    jobs[f"prefill {PREFILL} tokens"] = (
-        lambda: our_rate("prefill", PREFILL, PREFILL),
-        lambda: their_rate("-p", PREFILL, "-n", 0),
-    )
-    rows = []
-    for name, (us, them) in jobs.items():
+    def compared(gguf: str, row: str, prompt: int, tokens: int, *options: object) -> list[str]:
         # Taking turns spreads a shared machine's moods over both.
-        rates = [(us(), them()) for _ in range(arguments.rounds)]
-        our_median, their_median = (statistics.median(side) for side in zip(*rates, strict=True))
-        rows.append([name, f"{their_median:,.0f}", f"{our_median:,.0f}", f"{our_median / their_median:.2f}×"])
-    table(
-        f"SmolLM2-135M bf16 on {threads} threads, tokens a second", ["work", "llama.cpp", "Tilewright", "ratio"], rows
-    )
+        rates = [(their_rate(gguf, *options), our_rate(gguf, row, prompt, tokens)) for _ in range(arguments.rounds)]
+        theirs, own = (statistics.median(side) for side in zip(*rates, strict=True))
+        return [f"{theirs:,.0f}", f"{own:,.0f}", f"{own / theirs:.2f}×"]
+
+    rows = [
+        [
+            Path(gguf).stem,
+            *compared(gguf, "decode", arguments.context, 1, "-p", 0, "-n", STEPS, "-d", arguments.context),
+            *compared(gguf, "prefill", PREFILL, PREFILL, "-p", PREFILL, "-n", 0),
+        ]
+        for gguf in arguments.gguf
+    ]
+    header = [cell for work in ("decode", "prefill") for cell in (f"{work}: llama.cpp", "Tilewright", "ratio")]
+    table(f"On {threads} threads, tokens a second", ["file", *header], rows)
+
+    generate = [arguments.binary, "generate", arguments.gguf[0], "--device=cpu", f"--threads={threads}"]
+    generate += ["--prompt=Why is the sky blue?"]
 
     def whole(*options: str) -> tuple[float, int]:
         start = time.perf_counter()
@@ -96,27 +88,28 @@ def cpu(arguments: argparse.Namespace) -> None:
     print(f"Its peak resident memory over a whole answer: {whole()[1] / 1e6:.0f} MB.")
 
 
+def our_step(job: str, arguments: argparse.Namespace) -> float:
+    name, batch, *quant = job.split(":")
+    if name in NETWORKS:
+        file, shape = NETWORKS[name]
+        options = ["--precision=f16", f"--shape={shape.format(batch)}"]
+        return ours(arguments.binary, arguments.onnx / file, "run", "--device=cuda", *options)["median_us"]
+    options = ["--random-weights", f"--prompt-tokens={CONTEXT}", f"--max-tokens={STEPS}", f"--batch={batch}"]
+    options += [f"--quant={each}" for each in quant]
+    return ours(arguments.binary, HERE / "models" / name, "decode", "--device=cuda", *options)["median_us"]
+
+
 def cuda(arguments: argparse.Namespace) -> None:
-    folders = [HERE / "models" / name for name in GPU_MODELS]
-    theirs = output_of(sys.executable, HERE / "torch_decode.py", CONTEXT, *folders)
-    rows = []
-    for folder, peer in zip(folders, theirs, strict=True):
-        options = ("--device=cuda", "--random-weights", f"--prompt-tokens={CONTEXT}", f"--max-tokens={STEPS}")
-        us = ours(arguments.binary, folder, "decode", *options)["median_us"]
-        rows.append(
-            [
-                folder.name,
-                f"{peer['eager']:,.0f}",
-                f"{peer['compiled']:,.0f}",
-                f"{us:,.0f}",
-                f"{peer['compiled'] / us:.2f}×",
-            ]
-        )
-    table(
-        f"One decoding step after {CONTEXT} tokens, bf16, µs",
-        ["shape", "PyTorch eager", "PyTorch compiled", "Tilewright", "ratio"],
-        rows,
-    )
+    networks = [f"{name}:{batch}" for name in NETWORKS for batch in (1, 32) if arguments.onnx]
+    jobs = arguments.cuda or DECODERS + networks
+    printed = subprocess.check_output([sys.executable, HERE / "torch_models.py", str(CONTEXT), *jobs], text=True)
+    theirs, rows = json.loads(printed.splitlines()[-1]), []
+    for job in jobs:
+        us, peer = our_step(job, arguments), theirs.get(job, {"eager": math.nan, "compiled": math.nan})
+        rows.append([job, *(f"{time:,.0f}" for time in (*peer.values(), us)), f"{peer['compiled'] / us:.2f}×"])
+    table("One step on the GPU, µs", ["job", "PyTorch eager", "PyTorch compiled", "Tilewright", "ratio"], rows)
+    if len(theirs) < len(jobs):
+        sys.exit("PyTorch failed on some jobs")
 
 
 def operations(arguments: argparse.Namespace) -> None:
@@ -141,10 +134,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", help="a release build of tilewright")
     parser.add_argument("--llama-bench", help="llama.cpp's llama-bench, built for this CPU")
-    parser.add_argument("--gguf", help=f"{SMOLLM2} converted to a bf16 GGUF")
+    parser.add_argument("--gguf", nargs="+", help="the files that both sides run")
+    parser.add_argument("--context", type=int, default=CONTEXT, help="with --gguf: the tokens before decoding")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, help="turns that each side takes: 5 beside llama.cpp, 1 for ops")
-    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--cuda", nargs="*", metavar="JOB", help="as in torch_models.py; all if none is named")
+    parser.add_argument("--onnx", type=Path, help="with --cuda: export_vision.py's folder, with MiniLM as minilm.onnx")
     parser.add_argument("--ops", choices=["cpu", "cuda", "sim"], help="time single ops on this device")
     parser.add_argument(
         "--set", action="append", choices=["table", "large", "kernels"], help="with --ops; may be repeated"
@@ -155,11 +150,12 @@ def main() -> None:
     parser.add_argument("--budget-ms", type=int, help="for each timing of a case: 100, or 25 in a sweep")
     arguments = parser.parse_args()
     arguments.rounds = arguments.rounds or (1 if arguments.ops else 5)
-    if bool(arguments.llama_bench) != bool(arguments.gguf) or not (arguments.gguf or arguments.cuda or arguments.ops):
+    is_cuda = arguments.cuda is not None
+    if bool(arguments.llama_bench) != bool(arguments.gguf) or not (arguments.gguf or is_cuda or arguments.ops):
         parser.error("give --llama-bench with --gguf, or --cuda, or --ops")
     if arguments.gguf:
         cpu(arguments)
-    if arguments.cuda:
+    if is_cuda:
         cuda(arguments)
     if arguments.ops:
         operations(arguments)
