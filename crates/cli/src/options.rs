@@ -16,7 +16,7 @@ pub struct Options {
     /// auto, cpu, cuda[:N], wgpu[:N], or sim to check GPU kernels on the CPU
     #[arg(long, global = true, default_value = "auto")]
     pub device: DeviceName,
-    /// CPU threads [default: all cores]
+    /// CPU threads [default: all performance cores]
     #[arg(long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// The type of the weights and the KV cache [default: as the model is stored]

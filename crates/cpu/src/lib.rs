@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+mod cores;
 mod executable;
 mod isa;
 mod kernels;
 mod memory;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod pool;
 mod spare;
 
@@ -15,6 +18,7 @@ use parking_lot::Mutex;
 use tilewright_graph::{Backend, Buffer, Executable, HostBytes, Plan, Result, ensure};
 
 use self::buffer::Data;
+pub use self::cores::performance_cores;
 use self::executable::Compiled;
 pub use self::isa::Isa;
 use self::memory::Block;

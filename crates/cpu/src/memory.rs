@@ -20,6 +20,8 @@ pub fn prefetch<T>(data: &[T], ahead: usize, bytes: usize) {
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address)
         };
+        #[cfg(target_arch = "aarch64")]
+        crate::neon::prefetch(_address.addr());
     }
 }
 

@@ -6,7 +6,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_cpu::{Cpu, Isa};
 use tilewright_graph::DType::{self, *};
 use tilewright_graph::ReduceOp::{Max, Min, Product, Sum};
-use tilewright_graph::{Backend, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Tiling, Type, reference};
+use tilewright_graph::packed::{Format, Packing};
+use tilewright_graph::{Backend, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Slide, Tiling, Type, reference};
 
 /// A graph and its inputs' elements.
 #[derive(Default)]
@@ -51,7 +52,7 @@ impl Case {
         let want = reference::evaluate(&self.graph, &mut values).unwrap().remove(0);
         let (plan, dtype) =
             (Arc::new(Plan::new(&self.graph, Fusion::On).unwrap()), self.graph.nodes()[result].ty.dtype());
-        for (isa, threads) in Isa::available().into_iter().zip([2, 3, 1]) {
+        for (isa, threads) in Isa::available().into_iter().zip([2, 3, 1, 2]) {
             let cpu = Cpu::new(threads, isa).unwrap();
             let inputs =
                 self.inputs.iter().map(|(dtype, values)| cpu.upload(Arc::new(stored(*dtype, values))).unwrap());
@@ -165,5 +166,46 @@ fn matmuls_take_every_layout_and_role() {
                 case.check(Op::Matmul(Tiling::default()), &[a, b]);
             }
         }
+    }
+}
+
+#[test]
+fn half_types_are_multiplied_and_rounded() {
+    for (dtype, m) in [(BF16, 1), (BF16, 29), (F16, 29)] {
+        let mut case = Case::default();
+        let a = case.numbers(dtype, &[1, m, 203], false, Role::Data);
+        let b = case.numbers(dtype, &[1, 70, 203], false, Role::Weight);
+        case.check(Op::Matmul(Tiling::default()), &[a, b]);
+    }
+    check_one(Op::Cast(F16), F32, &[3, 71], false);
+    check_one(Op::Cast(F32), F16, &[3, 71], false);
+}
+
+#[test]
+fn convolutions_take_few_channels_and_many() {
+    for (channels, n, stride) in [(3, 16, 2), (16, 24, 1), (64, 64, 1)] {
+        let (mut case, side) = (Case::default(), 18);
+        let image = case.numbers(F32, &[1, side, side, channels], false, Role::Data);
+        let weights = case.numbers(F32, &[1, n, 9 * channels], false, Role::Weight);
+        let slide = Slide { taps: 3, stride, dilation: 1, before: 1, outputs: side / stride };
+        case.check(Op::Conv(vec![slide; 2]), &[image, weights]);
+    }
+}
+
+/// Every slab of the left operand holds whole numbers up to ±127, so rounding it to bytes loses nothing.
+#[test]
+fn quantised_products_are_exact_on_bytes() {
+    let affine = [4, 8].map(|bits| Format::Affine { bits, group: 64, dtype: BF16 });
+    for (format, m) in Format::BLOCKS.into_iter().chain(affine).flat_map(|format| [1, 2, 11].map(|m| (format, m))) {
+        let (mut case, packing) = (Case::default(), Packing::new(format.layout().unwrap(), 40, 512).unwrap());
+        let byte = |bits: u32| f64::from((bits as i32 >> 22).clamp(-127, 127));
+        let a = case.input(Type::new(F32, [m, 512]).unwrap(), Role::Data, byte);
+        let mut words = vec![0u32; packing.words()];
+        for (seed, panel) in (1..).zip(cast_slice_mut(&mut words).chunks_mut(packing.panel_bytes())) {
+            packing.randomize(1.0, seed, panel);
+        }
+        case.inputs.push((U32, words.iter().map(|&word| word.into()).collect()));
+        let b = case.op(Op::Input(Type::new(U32, [1, words.len()]).unwrap(), Role::Weight), &[]);
+        case.check(Op::Linear(Some(packing)), &[a, b]);
     }
 }

@@ -139,7 +139,7 @@ pub enum Engine {
     Fma,
     /// The same, for a few rows, at the speed of memory.
     Streaming,
-    /// NVIDIA's tensor cores, a warp at a time.
+    /// A GPU's matrix unit, a subgroup at a time: NVIDIA's tensor cores, or cooperative matrices through wgpu.
     Mma,
     /// Hopper's tensor cores, four warps at a time, fed by its copy engine.
     Wgmma,

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
-use tilewright_cpu::{Cpu, Isa};
+use tilewright_cpu::{Cpu, Isa, performance_cores};
 use tilewright_cuda::Cuda;
 use tilewright_gpu::Gpu;
 use tilewright_graph::{Backend, Counters, DType, Error, Executable, Fusion, Result, Role, Type};
@@ -61,7 +61,7 @@ struct Inner {
 
 impl Device {
     /// Opens a device. One that is named is used or refused, never swapped. `threads` is for the CPU; the default is
-    /// all that the process may use.
+    /// the performance cores that the process may use.
     pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
         match (name, threads) {
             (DeviceName::Auto, _) => {
@@ -77,7 +77,7 @@ impl Device {
         match name {
             DeviceName::Auto => Device::first_gpu(disk.clone())
                 .map_or_else(|| Device::open_with_cache(DeviceName::Cpu, threads, disk), Ok),
-            DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(cores), Isa::best(), disk),
+            DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(performance_cores), Isa::chosen()?, disk),
             DeviceName::Cuda(index) => {
                 let driver = Cuda::open(index, disk.clone())?;
                 let p = driver.properties();
@@ -98,10 +98,10 @@ impl Device {
         })
     }
 
-    /// The process's shared CPU device, on all cores.
+    /// The process's shared CPU device, on all performance cores.
     pub fn cpu() -> Result<Device> {
         static CPU: OnceLock<Result<Device>> = OnceLock::new();
-        CPU.get_or_init(|| Device::cpu_with(cores(), Isa::best())).clone()
+        CPU.get_or_init(|| Device::cpu_with(performance_cores(), Isa::chosen()?)).clone()
     }
 
     /// A CPU device with its own pool of threads.
@@ -242,10 +242,6 @@ impl Device {
     pub(crate) fn executable(&self, trace: &Trace, fusion: Fusion) -> Result<Arc<dyn Executable>> {
         self.0.plans.get(trace, fusion, self.backend())
     }
-}
-
-fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 impl PartialEq for Device {

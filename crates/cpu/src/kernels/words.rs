@@ -70,9 +70,11 @@ mod halves {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, *};
 
     use crate::Isa;
+    #[cfg(target_arch = "aarch64")]
+    use crate::neon;
 
     macro_rules! conversions {
-        ($($name:ident($from:ty => $to:ty) = |$vector:ident| $converted:expr;)*) => {$(
+        ($($name:ident($from:ty => $to:ty) = |$vector:ident| $converted:expr, $on_arm:expr;)*) => {$(
             #[inline(always)]
             pub fn $name(_isa: Isa, _from: &[$from], _to: &mut [$to]) -> usize {
                 #[cfg(target_arch = "x86_64")]
@@ -84,15 +86,20 @@ mod halves {
                     }
                     return _from.len().min(_to.len()) / 8 * 8;
                 }
-                0
+                #[cfg(target_arch = "aarch64")]
+                for (to, from) in _to.as_chunks_mut::<4>().0.iter_mut().zip(_from.as_chunks::<4>().0) {
+                    let $vector = bytemuck::cast(*from);
+                    *to = bytemuck::cast($on_arm);
+                }
+                if cfg!(target_arch = "aarch64") { _from.len().min(_to.len()) / 4 * 4 } else { 0 }
             }
         )*};
     }
 
     conversions! {
-        widen(u16 => u32) = |vector| _mm256_cvtph_ps(vector);
-        widen_bf16(u16 => u32) = |vector| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(vector));
-        narrow(u32 => u16) = |vector| _mm256_cvtps_ph::<NEAREST>(vector);
-        round(u32 => u32) = |vector| _mm256_cvtph_ps(_mm256_cvtps_ph::<NEAREST>(vector));
+        widen(u16 => u32) = |vector| _mm256_cvtph_ps(vector), neon::widen(vector);
+        narrow(u32 => u16) = |vector| _mm256_cvtps_ph::<NEAREST>(vector), neon::narrow(vector);
+        round(u32 => u32) = |vector| _mm256_cvtph_ps(_mm256_cvtps_ph::<NEAREST>(vector)), neon::widen(neon::narrow(vector));
+        widen_bf16(u16 => u32) = |vector| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(vector)), std::arch::aarch64::vshll_n_u16::<16>(vector);
     }
 }

@@ -90,6 +90,12 @@ fn feeding_does_not_matter_in_the_simulator() {
 }
 
 #[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter"]
+fn feeding_does_not_matter_on_wgpu() {
+    the_way_a_prompt_is_fed_does_not_matter(&Device::wgpu(0).unwrap(), 70);
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn feeding_does_not_matter_on_cuda() {
     the_way_a_prompt_is_fed_does_not_matter(&Device::cuda(0).unwrap(), 700);

@@ -92,6 +92,8 @@ fn check(folder: &Path, device: &Device) -> Result<bool> {
     Ok(is_right && old == new)
 }
 
+const UNUSUAL: [&str; 3] = ["gemma2", "qwen3-moe", "phi3-partial"];
+
 fn check_all(device: &Device, is_wanted: impl Fn(&str) -> bool) {
     let scratch = tempfile::tempdir().unwrap();
     let models = std::env::var_os("TILEWRIGHT_FAMILIES").map(PathBuf::from).unwrap_or_else(|| {
@@ -116,13 +118,19 @@ fn every_family_matches_transformers_on_the_cpu() {
 #[test]
 #[ignore = "needs Python with transformers"]
 fn the_least_usual_families_match_transformers_in_the_simulator() {
-    check_all(&Device::open(DeviceName::Sim, None).unwrap(), |name| {
-        ["gemma2", "qwen3-moe", "phi3-partial"].contains(&name)
-    });
+    check_all(&Device::open(DeviceName::Sim, None).unwrap(), |name| UNUSUAL.contains(&name));
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU, and Python with transformers"]
 fn every_family_matches_transformers_on_cuda() {
     check_all(&Device::cuda(0).unwrap(), |_| true);
+}
+
+#[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter, and Python with transformers"]
+fn the_least_usual_families_match_transformers_on_wgpu() {
+    check_all(&Device::wgpu(0).unwrap(), |name| {
+        std::env::var_os("TILEWRIGHT_FAMILIES").is_some() || UNUSUAL.contains(&name)
+    });
 }

@@ -102,6 +102,12 @@ fn the_cache_grows_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter"]
+fn the_cache_grows_on_wgpu() {
+    the_cache_grows_with_use_and_keeps_what_it_holds(&Device::wgpu(0).unwrap());
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_cache_grows_on_cuda() {
     the_cache_grows_with_use_and_keeps_what_it_holds(&Device::cuda(0).unwrap());

@@ -142,3 +142,15 @@ fn runtime_cases_on_the_cpu_and_in_the_simulator() {
 fn runtime_cases_on_cuda() {
     agrees(&Device::cuda(0).unwrap());
 }
+
+#[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter, and Python with onnx and onnxruntime"]
+fn runtime_cases_on_wgpu() {
+    agrees(&Device::wgpu(0).unwrap());
+}
+
+#[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter, and Python with onnx"]
+fn node_cases_on_wgpu() {
+    conforms(&Device::wgpu(0).unwrap());
+}

@@ -61,3 +61,9 @@ fn on_the_cpu_and_in_the_simulator() {
 fn on_cuda() {
     all_hold(&Device::cuda(0).unwrap());
 }
+
+#[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter"]
+fn on_wgpu() {
+    all_hold(&Device::wgpu(0).unwrap());
+}

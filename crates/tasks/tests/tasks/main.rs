@@ -14,10 +14,19 @@ fn devices() -> [Device; 2] {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_does_every_task() {
-    let device = Device::cuda(0).unwrap();
-    embedding::pools_in_every_way(&device);
-    vision::detects(&device);
-    vision::classifies(&device);
+    does_every_task(&Device::cuda(0).unwrap());
+}
+
+#[test]
+#[ignore = "needs a Metal, Vulkan or DX12 adapter"]
+fn wgpu_does_every_task() {
+    does_every_task(&Device::wgpu(0).unwrap());
+}
+
+fn does_every_task(device: &Device) {
+    embedding::pools_in_every_way(device);
+    vision::detects(device);
+    vision::classifies(device);
 }
 
 #[track_caller]

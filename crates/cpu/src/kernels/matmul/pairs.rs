@@ -11,13 +11,8 @@ use crate::kernels::micro::{CHUNK, Out};
 pub struct Pairs(());
 
 impl Pairs {
-    /// Only for AMD's cores, which alone have SSE4a and run the instruction as often as a multiply-add.
-    pub fn new(_isa: Isa) -> Option<Pairs> {
-        #[cfg(target_arch = "x86_64")]
-        if _isa.lanes() == 16 && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a") {
-            return Some(Pairs(()));
-        }
-        None
+    pub fn new(isa: Isa) -> Option<Pairs> {
+        isa.has_bf16().then_some(Pairs(()))
     }
 
     /// A chunk of widened values as the kernel takes it.

@@ -1,5 +1,7 @@
-//! What the micro-kernel does with vectors of bytes: by x86's instructions where there are some, and else plainly.
+//! What the micro-kernel does with vectors of bytes: by x86's or Arm's instructions where there are some, and else plainly.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::*;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
@@ -22,11 +24,22 @@ macro_rules! on_x86 {
     };
 }
 
+/// Returns from the function with the expression under NEON.
+macro_rules! on_arm {
+    ($simd:expr, $result:expr) => {
+        #[cfg(target_arch = "aarch64")]
+        if $simd.level().as_neon().is_some() {
+            // SAFETY: the token shows that the machine has the instructions, and its vectors are those of this size.
+            return unsafe { $result };
+        }
+    };
+}
+
 /// The same bits as another vector.
 ///
 /// # Safety
 /// Both types are plain vectors.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 unsafe fn same<A, B>(vector: A) -> B {
     assert_eq!(size_of::<A>(), size_of::<B>());
@@ -42,10 +55,10 @@ pub struct Dots<S: Simd> {
     narrow: S::i32s,
 }
 
-/// Whether codes are multiplied less 128, since AVX2's pairs of products would overflow.
+/// Whether codes are multiplied less 128, since AVX2's pairs of products would overflow, and NEON's are signed.
 #[inline(always)]
 fn is_signed<S: Simd>(bits: usize) -> bool {
-    cfg!(target_arch = "x86_64") && S::f32s::LEN == 8 && bits == 8
+    (cfg!(target_arch = "x86_64") && S::f32s::LEN == 8 || cfg!(target_arch = "aarch64")) && bits == 8
 }
 
 impl<S: Simd> Dots<S> {
@@ -61,9 +74,10 @@ impl<S: Simd> Dots<S> {
         Dots { wide, narrow: zero }
     }
 
-    /// Adds each lane's four codes times the bytes of `quad`. `step` counts the calls.
+    /// Adds each lane's four codes times the bytes of `quad`. `step` counts the calls, and `has_dot` is
+    /// [`crate::Isa::has_dot`].
     #[inline(always)]
-    pub fn add(&mut self, simd: S, codes: S::u32s, quad: u32, bits: usize, step: usize) {
+    pub fn add(&mut self, simd: S, codes: S::u32s, quad: u32, bits: usize, step: usize, has_dot: bool) {
         on_x86!(
             simd,
             self.wide = same(_mm512_dpbusd_epi32(same(self.wide), same(codes), _mm512_set1_epi32(quad as i32))),
@@ -80,7 +94,11 @@ impl<S: Simd> Dots<S> {
                 }
             }
         );
-        let _ = (bits, step);
+        on_arm!(simd, {
+            let codes = if is_signed::<S>(bits) { codes ^ 0x8080_8080 } else { codes };
+            self.wide = same(crate::neon::dot(same(self.wide), same(codes), same(vdupq_n_u32(quad)), has_dot));
+        });
+        let _ = (bits, step, has_dot);
         for byte in 0..4 {
             let codes: S::i32s = ((codes >> (8 * byte)) & 0xff).bitcast();
             self.wide += codes * S::i32s::splat(simd, ((quad >> (8 * byte)) as i8).into());
@@ -113,6 +131,7 @@ pub fn look_up<S: Simd>(simd: S, codes: S::u32s) -> S::u32s {
         same(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(same(table)), same(codes))),
         same(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(same(table)), same(codes)))
     );
+    on_arm!(simd, same(vqtbl1q_u8(same(table), same(codes))));
     let codes: S::u8s = codes.bitcast();
     S::u8s::from_fn(simd, |lane| table[usize::from(codes[lane] & 15)]).bitcast()
 }
@@ -140,7 +159,9 @@ pub fn widen<S: Simd>(simd: S, dtype: DType, stored: &[u8]) -> S::f32s {
             same(_mm512_cvtph_ps(_mm256_loadu_si256(_start.cast()))),
             same(_mm256_cvtph_ps(_mm_loadu_si128(_start.cast())))
         );
+        on_arm!(simd, same(crate::neon::widen(same(vld1_u8(_start)))));
     } else if dtype == DType::I8 {
+        on_arm!(simd, same(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(same(vdup_n_u32(_start.cast::<u32>().read_unaligned()))))))));
         on_x86!(
             simd,
             same(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(_start.cast())))),
@@ -159,6 +180,10 @@ pub fn narrow<S: Simd>(_simd: S, integers: i32x16<S>) -> [i8; 16] {
     on_x86!(_simd, same(_mm512_cvtepi32_epi8(same(integers))), {
         let [a, b, c, d]: [__m128i; 4] = same(integers);
         same(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)))
+    });
+    on_arm!(_simd, {
+        let [a, b, c, d]: [int16x8_t; 4] = same(integers);
+        same(vuzp1q_s8(same(vuzp1q_s16(a, b)), same(vuzp1q_s16(c, d))))
     });
     std::array::from_fn(|lane| integers[lane] as i8)
 }

@@ -153,8 +153,15 @@ impl Method for Packed {
                 for rows in pieces(0..tile.rows.len(), most) {
                     let sums = &mut values[rows.start * pitch + column - tile.columns.start..];
                     let a = &a[rows.start * slabs + depths.start / SLAB..rows.end * slabs];
-                    let job =
-                        tile::Job { layout, a, pitch: slabs, rows: rows.len(), records, streams: rows.start == 0 };
+                    let job = tile::Job {
+                        layout,
+                        a,
+                        pitch: slabs,
+                        rows: rows.len(),
+                        records,
+                        streams: rows.start == 0,
+                        has_dot: self.isa.has_dot(),
+                    };
                     dispatch!(self.isa, simd => tile::multiply(simd, &job, Out { sums, pitch, adds: depths.start > 0 }));
                 }
             }

@@ -62,6 +62,7 @@ pub const fn max_rows(lanes: usize) -> usize {
     match lanes {
         16 => 6,
         8 => 4,
+        _ if cfg!(target_arch = "aarch64") => 4,
         _ => 2,
     }
 }
@@ -75,6 +76,8 @@ pub struct Job<'a> {
     pub records: &'a [u8],
     /// The records may not be in cache.
     pub streams: bool,
+    /// See [`crate::Isa::has_dot`].
+    pub has_dot: bool,
 }
 
 /// What a kernel knows of the scales: that they are nested, that they are an f16 for each slab, or nothing.
@@ -121,7 +124,12 @@ fn sized<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, con
     simd.vectorize(
         #[inline(always)]
         || {
-            let (lanes, sums) = (S::f32s::LEN, sums::<S, BITS, MINIMUM, TABLE, SCALE, ROWS>(simd, job));
+            // Each call becomes a loop of its own.
+            let sums = match cfg!(target_arch = "aarch64") && job.has_dot {
+                true => sums::<S, BITS, MINIMUM, TABLE, SCALE, ROWS>(simd, job, true),
+                false => sums::<S, BITS, MINIMUM, TABLE, SCALE, ROWS>(simd, job, false),
+            };
+            let lanes = S::f32s::LEN;
             for row in 0..ROWS {
                 for vector in 0..PANEL / lanes {
                     let (sum, slot) = (sums[row][vector], &mut out.sums[row * out.pitch + vector * lanes..][..lanes]);
@@ -146,6 +154,7 @@ macro_rules! unrolled {
 fn sums<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, const SCALE: u8, const ROWS: usize>(
     simd: S,
     job: &Job,
+    has_dot: bool,
 ) -> [[S::f32s; PANEL / 4]; ROWS] {
     // Codes of these widths come with a scale for each half of a slab.
     let (lanes, parts) = (S::f32s::LEN, if matches!(BITS, 2 | 3 | 6) { 2 } else { 1 });
@@ -185,7 +194,7 @@ fn sums<S: Simd, const BITS: usize, const MINIMUM: bool, const TABLE: bool, cons
                     let codes = [quads::<S, BITS, TABLE>(simd, lines, first, quad), quads::<S, BITS, TABLE>(simd, lines, first + lanes, quad)];
                     for row in 0..ROWS {
                         for vector in 0..2 {
-                            dots[row][vector].add(simd, codes[vector], a[row][index].quads[quad], width, step);
+                            dots[row][vector].add(simd, codes[vector], a[row][index].quads[quad], width, step, has_dot);
                         }
                     }
                 });
