@@ -1,8 +1,10 @@
+//! `devices`: what this machine has, with rates that are measured anew and kept for `auto`.
+
 use std::io::Write;
 
-use tilewright::{Device, DeviceName, Hardware, Program, Tensor};
+use tilewright::select::{Rates, Target};
+use tilewright::{Device, DeviceName};
 
-use crate::bench::{Timing, time};
 use crate::{Options, Result, write_json};
 
 #[derive(serde::Serialize)]
@@ -12,66 +14,104 @@ struct Entry {
     /// The hardware, or why it cannot be used.
     description: String,
     #[serde(flatten)]
-    rates: Option<Rates>,
+    rates: Option<Shown>,
+    /// The CPU on one thread.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tiers: Vec<Entry>,
 }
 
 #[derive(serde::Serialize)]
-struct Rates {
+struct Shown {
     memory_gb_per_s: f64,
+    cache_gb_per_s: f64,
+    elementwise_gop_per_s: f64,
+    functions_g_per_s: f64,
     matmul_gflop_per_s: f64,
     launch_us: f64,
+    #[serde(flatten)]
+    gpu: Option<ShownOfGpu>,
+}
+
+#[derive(serde::Serialize)]
+struct ShownOfGpu {
+    f16_matmul_gflop_per_s: f64,
+    upload_gb_per_s: f64,
+    download_gb_per_s: f64,
+    transfer_us: f64,
+    start_ms: f64,
+    compile_ms: f64,
+}
+
+impl Shown {
+    fn new(rates: Rates) -> Shown {
+        Shown {
+            memory_gb_per_s: rates.memory / 1e9,
+            cache_gb_per_s: rates.cache_read / 1e9,
+            elementwise_gop_per_s: rates.elementwise / 1e9,
+            functions_g_per_s: rates.functions / 1e9,
+            matmul_gflop_per_s: rates.matmul / 1e9,
+            launch_us: rates.launch * 1e6,
+            gpu: rates.link.map(|link| ShownOfGpu {
+                f16_matmul_gflop_per_s: rates.narrow_matmul / 1e9,
+                upload_gb_per_s: link.upload / 1e9,
+                download_gb_per_s: link.download / 1e9,
+                transfer_us: link.latency * 1e6,
+                start_ms: rates.start * 1e3,
+                compile_ms: rates.compile * 1e3,
+            }),
+        }
+    }
+}
+
+impl Entry {
+    fn measure(name: String, device: tilewright::Result<Device>) -> Entry {
+        let (description, rates) = match device.and_then(|device| Ok((device.measure_rates()?, device))) {
+            Ok((rates, device)) => (device.description().into(), Some(Shown::new(rates))),
+            Err(error) => (error.to_string(), None),
+        };
+        Entry { name, usable: rates.is_some(), description, rates, tiers: Vec::new() }
+    }
+
+    fn print(&self, out: &mut impl Write) -> Result<()> {
+        let Entry { name, description, rates, tiers, .. } = self;
+        let Some(rates) = rates else { return Ok(writeln!(out, "{name:8} not usable: {description}")?) };
+        writeln!(
+            out,
+            "{name:8} {description}\n{:8} memory {:.0} GB/s, cache {:.0} GB/s, elementwise {:.0} Gop/s, functions {:.2} G/s, \
+             f32 matmul {:.0} GFLOP/s, launch {:.1} µs",
+            "",
+            rates.memory_gb_per_s,
+            rates.cache_gb_per_s,
+            rates.elementwise_gop_per_s,
+            rates.functions_g_per_s,
+            rates.matmul_gflop_per_s,
+            rates.launch_us
+        )?;
+        if let Some(gpu) = &rates.gpu {
+            writeln!(
+                out,
+                "{:8} f16 matmul {:.0} GFLOP/s, upload {:.1} GB/s, download {:.1} GB/s, a transfer {:.0} µs, start {:.0} ms, \
+                 a compile {:.0} ms",
+                "",
+                gpu.f16_matmul_gflop_per_s,
+                gpu.upload_gb_per_s,
+                gpu.download_gb_per_s,
+                gpu.transfer_us,
+                gpu.start_ms,
+                gpu.compile_ms
+            )?;
+        }
+        tiers.iter().try_for_each(|tier| tier.print(out))
+    }
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
-    let gpus =
-        (0..Device::cuda_count().unwrap_or(0).max(1)).map(|index| (format!("cuda:{index}"), DeviceName::Cuda(index)));
-    let others =
-        (0..Device::wgpu_adapters().len().max(1)).map(|index| (format!("wgpu:{index}"), DeviceName::Wgpu(index)));
-    let names = [("cpu".into(), DeviceName::Cpu)].into_iter().chain(gpus).chain(others);
-    let entries =
-        names.map(|(name, which)| match options.open(which).and_then(|device| Ok((measure(&device)?, device))) {
-            Ok((rates, device)) => {
-                Entry { name, usable: true, description: device.description().into(), rates: Some(rates) }
-            }
-            Err(error) => Entry { name, usable: false, description: error.to_string(), rates: None },
-        });
-    if options.json {
-        return write_json(out, &entries.collect::<Vec<_>>());
+    let auto = options.open(DeviceName::Auto)?;
+    let tiers = [Target::Simd, Target::Scalar].map(|tier| Entry::measure(tier.to_string(), auto.device_of(tier)));
+    let mut entries = vec![Entry { tiers: tiers.into(), ..Entry::measure("cpu".into(), auto.host()) }];
+    let nvidia = (0..Device::cuda_count().unwrap_or(0).max(1)).map(DeviceName::Cuda);
+    for name in nvidia.chain((0..Device::wgpu_adapters().len().max(1)).map(DeviceName::Wgpu)) {
+        entries.push(Entry::measure(Target::Gpu(name).to_string(), Device::open(name, None)));
     }
-    for Entry { name, description, rates, .. } in entries {
-        match rates {
-            Some(Rates { memory_gb_per_s, matmul_gflop_per_s, launch_us }) => {
-                writeln!(out, "{name:7} {description}")?;
-                writeln!(
-                    out,
-                    "{:7} memory {memory_gb_per_s:.0} GB/s, f32 matmul {matmul_gflop_per_s:.0} GFLOP/s, launch {launch_us:.1} µs",
-                    ""
-                )?;
-            }
-            None => writeln!(out, "{name:7} not usable: {description}")?,
-        }
-    }
-    Ok(())
-}
-
-/// Rates that our own matmul reaches, at sizes past the device's caches.
-fn measure(device: &Device) -> Result<Rates> {
-    let (wide, side) = match device.capabilities().map(|gpu| gpu.hardware) {
-        Some(Hardware::Software) => (1024, 256),
-        Some(Hardware::Discrete) => (65_536, 4096),
-        Some(Hardware::Integrated) | None => (16_384, 1024),
-    };
-    Ok(Rates {
-        memory_gb_per_s: (wide * 4096 * 4) as f64 / matmul_us(device, 1, wide, 4096)? / 1e3,
-        matmul_gflop_per_s: 2.0 * (side as f64).powi(3) / matmul_us(device, side, side, side)? / 1e3,
-        launch_us: matmul_us(device, 1, 1, 1)?,
-    })
-}
-
-fn matmul_us(device: &Device, m: usize, n: usize, k: usize) -> Result<f64> {
-    let (x, weight) = (Tensor::uniform([m, k], 1).to(device)?, Tensor::uniform([n, k], 2).into_weight());
-    let mut program = Program::new(device, &[], &[&x.linear(&weight).slice(0, 0..1).slice(1, 0..1)])?;
-    let mut times = Vec::new();
-    (0..9).try_for_each(|_| time(&mut times, || program.run(&[], &mut [&mut [0; 4]])))?;
-    Ok(Timing::new("matmul", device.name(), times).median_us)
+    if options.json { write_json(out, &entries) } else { entries.iter().try_for_each(|entry| entry.print(out)) }
 }

@@ -50,7 +50,9 @@ struct Report<'a> {
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     let &Arguments { pooling, normalize, max_tokens, .. } = arguments;
     let settings = EmbedOptions { model: crate::onnx::options(options), pooling, normalize, max_tokens };
-    let embedder = Embedder::load(&options.hub(), &arguments.model, &options.open(options.device)?, settings)?;
+    let device = options.open(options.device)?;
+    let device = if arguments.text.is_empty() { device } else { device.expecting(1) };
+    let embedder = Embedder::load(&options.hub(), &arguments.model, &device, settings)?;
     if embedder.assumes_pooling() {
         note("note: the model has no modules.json to say how it pools, so the mean is taken; see --pooling");
     }

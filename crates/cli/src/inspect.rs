@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 use tilewright::onnx::{Dim, Port, Summary};
+use tilewright::select::{Choice, Estimate};
 
 use crate::onnx::{self, Inputs};
 use crate::{Options, Result, profile, write_json};
@@ -18,6 +19,9 @@ pub struct Arguments {
     /// Run it once, and list the fused steps, their devices, and why each plan ends
     #[arg(long)]
     plan: bool,
+    /// With --plan, how often the model will run, which `auto` weighs setup against [default: again and again]
+    #[arg(long, value_name = "N", requires = "plan")]
+    runs: Option<std::num::NonZeroU64>,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -29,16 +33,43 @@ struct Plan {
     device: String,
     steps: Vec<String>,
     ends_because: String,
+    /// What `auto` weighed.
+    costs: Vec<Cost>,
+}
+
+#[derive(serde::Serialize)]
+struct Cost {
+    target: String,
+    chosen: bool,
+    compute_us: f64,
+    transfer_us: f64,
+    setup_us: f64,
+    obstacle: Option<&'static str>,
+}
+
+fn costs(choice: &Choice) -> Vec<Cost> {
+    let cost = |estimate: &Estimate| Cost {
+        target: estimate.target.to_string(),
+        chosen: estimate.target == choice.target,
+        compute_us: estimate.compute * 1e6,
+        transfer_us: estimate.transfer * 1e6,
+        setup_us: estimate.setup * 1e6,
+        obstacle: estimate.obstacle,
+    };
+    choice.estimates.iter().map(cost).collect()
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     let path = onnx::locate(&arguments.model, options)?;
     let (summary, mut plans) = (Summary::read(&path)?, Vec::new());
     if arguments.plan {
-        let model = onnx::open(&path, &options.open(options.device)?, options, false)?;
+        let device = options.open(options.device)?;
+        let device = arguments.runs.map_or(device.clone(), |runs| device.expecting(runs.get()));
+        let model = onnx::open(&path, &device, options, false)?;
         for planned in model.plans(&arguments.inputs.make(model.inputs())?)? {
             let steps = planned.plan.steps.iter().map(|step| step.work.to_string()).collect();
-            plans.push(Plan { device: planned.device.name().into(), steps, ends_because: planned.reason });
+            let costs = planned.choice.as_ref().map(costs).unwrap_or_default();
+            plans.push(Plan { device: planned.device.name().into(), steps, ends_because: planned.reason, costs });
         }
     }
     let profiled = arguments.profile.is_wanted().then(|| time_kernels(&path, arguments, options)).transpose()?;
@@ -69,8 +100,13 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         writeln!(out, "rewritten    {}: {}", rewritten.values().sum::<usize>(), counted(rewritten))?;
     }
     unsupported.iter().try_for_each(|(what, count)| writeln!(out, "unsupported  {what} ({count})"))?;
-    for (number, Plan { device, steps, ends_because }) in (1..).zip(&plans) {
+    for (number, Plan { device, steps, ends_because, costs }) in (1..).zip(&plans) {
         writeln!(out, "\nplan {number} on {device}, {} steps, until {ends_because}", steps.len())?;
+        for Cost { target, chosen, compute_us, transfer_us, setup_us, obstacle } in costs {
+            let verdict = obstacle.unwrap_or(if *chosen { "chosen" } else { "" });
+            let line = format!("{compute_us:.1} µs, transfer {transfer_us:.1} µs, setup {setup_us:.0} µs  {verdict}");
+            writeln!(out, "  predicted on {target:7}  compute {}", line.trim_end())?;
+        }
         steps.iter().try_for_each(|step| writeln!(out, "  {step}"))?;
     }
     profiled.map_or(Ok(()), |rows| profile::print(out, "profile", &rows))

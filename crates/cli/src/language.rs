@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use tilewright::Format;
 use tilewright::llm::{Completion, Config, Finish, Model, Settings, Storage};
+use tilewright::{Device, Format};
 
 use crate::sampling::SamplingOptions;
 use crate::{Options, Result, note};
@@ -22,6 +22,11 @@ pub struct Quant {
 }
 
 impl Quant {
+    /// The model, which is downloaded if need be.
+    pub fn load(&self, model: &Path, device: &Device, options: &Options) -> Result<Model> {
+        Ok(Model::load_with(&options.hub().resolve_if(model, Config::read)?, device, self.storage(options))?)
+    }
+
     pub fn storage(&self, options: &Options) -> Storage {
         Storage { precision: options.precision(), quant: self.quant }
     }
@@ -37,9 +42,12 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     pub fn load(&self, options: &Options) -> Result<Model> {
-        let device = options.open(options.device)?;
-        let path = options.hub().resolve_if(&self.model, Config::read)?;
-        Ok(Model::load_with(&path, &device, self.quant.storage(options))?)
+        self.load_for(u64::MAX, options)
+    }
+
+    /// The same, on the device that suits this many steps.
+    pub fn load_for(&self, steps: u64, options: &Options) -> Result<Model> {
+        self.quant.load(&self.model, &options.open(options.device)?.expecting(steps), options)
     }
 }
 
@@ -62,6 +70,14 @@ pub struct AnswerOptions {
 }
 
 impl AnswerOptions {
+    /// About how many decoding steps' worth of work answering this prompt is.
+    pub fn steps(&self, prompt: &str) -> u64 {
+        /// A token has about four bytes, and costs an eighth as much in a prompt as in an answer.
+        const BYTES_PER_STEP: usize = 32;
+        let bytes = prompt.len() + self.system.as_ref().map_or(0, String::len);
+        self.max_tokens.saturating_add(bytes / BYTES_PER_STEP) as u64
+    }
+
     pub fn settings(&self, model: &Model) -> Settings {
         let sampling = self.sampling.settings(&model.decoder().config().sampling);
         Settings { max_tokens: self.max_tokens, context: self.context, sampling, stop: self.stop.clone() }

@@ -17,6 +17,7 @@ mod photos;
 mod profile;
 mod run;
 mod sampling;
+mod serve;
 mod tokenize;
 mod warmup;
 
@@ -50,6 +51,9 @@ enum Command {
     /// Talk with a model in the terminal
     #[command(after_help = "Example:\n  tilewright chat HuggingFaceTB/SmolLM2-135M-Instruct")]
     Chat(chat::Arguments),
+    /// Answer the OpenAI API
+    #[command(after_help = "Example:\n  tilewright serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000")]
+    Serve(serve::Arguments),
     /// Measure how well a model predicts a text
     #[command(after_help = "Example:\n  tilewright perplexity model.gguf --file book.txt")]
     Perplexity(perplexity::Arguments),
@@ -93,6 +97,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &options, out),
         Command::Chat(arguments) => chat::run(&arguments, &options, out),
+        Command::Serve(arguments) => serve::run(&arguments, &options, out),
         Command::Perplexity(arguments) => perplexity::run(&arguments, &options, out),
         Command::Embed(arguments) => embed::run(&arguments, &options, out),
         Command::Classify(arguments) => photos::classify(&arguments, &options, out),

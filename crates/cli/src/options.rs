@@ -42,6 +42,11 @@ impl Options {
         Ok(Device::open(name, self.threads())?)
     }
 
+    /// The device that was named, or the one that `auto` finds fastest at large work.
+    pub fn open_fastest(&self) -> Result<Device> {
+        Ok(self.open(self.device)?.concrete().clone())
+    }
+
     pub fn threads(&self) -> Option<usize> {
         self.threads.map(usize::from)
     }

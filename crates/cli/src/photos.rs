@@ -84,7 +84,8 @@ struct Detections {
 }
 
 pub fn classify(arguments: &Classify, options: &Options, out: &mut impl Write) -> Result<()> {
-    let (device, photos) = (options.open(options.device)?, photos(&arguments.common.images));
+    let photos = photos(&arguments.common.images);
+    let device = options.open(options.device)?.expecting(photos.len() as u64);
     let mut classifier =
         Classifier::load(&options.hub(), &arguments.common.model, &device, crate::onnx::options(options))?;
     if let Some(path) = &arguments.labels {
@@ -98,7 +99,8 @@ pub fn classify(arguments: &Classify, options: &Options, out: &mut impl Write) -
 }
 
 pub fn detect(arguments: &Detect, options: &Options, out: &mut impl Write) -> Result<()> {
-    let (device, photos) = (options.open(options.device)?, photos(&arguments.common.images));
+    let photos = photos(&arguments.common.images);
+    let device = options.open(options.device)?.expecting(photos.len() as u64);
     let detector = Detector::load(&options.hub(), &arguments.common.model, &device, crate::onnx::options(options))?;
     let &Detect { conf: confidence, iou, max_detections, .. } = arguments;
     let pictures = arguments.output_dir.as_deref().map(|folder| pictures(folder, &photos)).transpose()?;
@@ -163,7 +165,8 @@ fn each<T: Serialize + Send>(
 ) -> Result<()> {
     // A model on the CPU takes every core, so one more photo is enough to have the next ready.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let (at_once, mut failed) = (if device.name() == "cpu" { 2 } else { cores.clamp(2, AT_ONCE) }, 0);
+    let is_on_cpu = photos.len() <= AT_ONCE || !device.concrete().is_gpu();
+    let (at_once, mut failed) = (if is_on_cpu { 2 } else { cores.clamp(2, AT_ONCE) }, 0);
     let read = |(index, path): (usize, &PathBuf)| {
         let image = path.display().to_string();
         let photo = match path.is_dir() {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 use tilewright::onnx::Value;
-use tilewright::{DType, save_npz};
+use tilewright::{DType, Device, save_npz};
 
 use crate::onnx::{self, Described};
 use crate::{Options, Result, write_json};
@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
-    let (path, device) = (onnx::locate(&arguments.model, options)?, options.open(options.device)?);
+    let (path, device) = (onnx::locate(&arguments.model, options)?, options.open(options.device)?.expecting(1));
     let model = onnx::open(&path, &device, options, false)?;
     let inputs = onnx::load(model.inputs(), &arguments.inputs)?;
     let inputs = Vec::from_iter(inputs.into_iter().map(|input| input.map_or(Value::Absent, Value::Tensor)));
@@ -46,6 +46,9 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
             }
             rows.push(row);
         }
+        // `auto` places each plan on its own, so a GPU is named if it computed any output.
+        let gpu = outputs.iter().filter_map(|(_, output)| output.device()).find(Device::is_gpu);
+        let device = if device.is_gpu() { device } else { gpu.map_or_else(|| device.host(), Ok)? };
         return write_json(out, &json!({ "device": device.name(), "outputs": rows }));
     }
     for output in &outputs {

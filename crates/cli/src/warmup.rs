@@ -38,7 +38,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
-    let device = options.open(options.device)?;
+    let device = options.open_fastest()?;
     if device.name() == "cpu" {
         note("note: the CPU compiles no kernels, so this only checks the model");
     } else {

@@ -254,3 +254,10 @@ fn random_models_match_transformers() {
 fn random_models_match_transformers_on_cuda() {
     parity(&["--small-random", "--device", "cuda"]);
 }
+
+#[test]
+#[ignore = "needs Python with openai, and downloads models"]
+fn serve_satisfies_the_openai_client() {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../checks/openai_client.py");
+    assert!(Command::new("python3").arg(script).arg(BINARY).status().unwrap().success());
+}

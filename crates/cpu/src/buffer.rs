@@ -28,6 +28,19 @@ impl Plain {
     }
 }
 
+impl HostBytes for Plain {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Plain::Owned(block) => block.bytes(),
+            Plain::Borrowed(host) => host.bytes(),
+        }
+    }
+
+    fn release(&self, range: std::ops::Range<usize>) -> bool {
+        matches!(self, Plain::Borrowed(host) if host.release(range))
+    }
+}
+
 pub struct Data(Mutex<Forms>);
 
 /// At least one form holds every element.

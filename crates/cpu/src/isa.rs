@@ -31,7 +31,7 @@ pub(crate) use dispatch;
 
 /// An instruction set that this machine has: a level, and whether its one optional extension is used.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Level, bool);
+pub struct Isa(pub(crate) Level, pub(crate) bool);
 
 impl Isa {
     /// The fastest one.

@@ -63,6 +63,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn share(&self, buffer: &Buffer) -> Result<Option<Arc<dyn HostBytes>>> {
+        Ok(Some(Data::of(buffer)?.plain()?))
+    }
+
     /// What the system can give, swap included, within the limit of a container.
     fn free_memory(&self) -> Option<usize> {
         let mut system = sysinfo::System::new();

@@ -103,6 +103,10 @@ impl Block {
         self.region
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        self.region.get(0, self.region.len)
+    }
+
     pub fn as_mut<T: Pod>(&mut self) -> &mut [T] {
         // SAFETY: the block is borrowed mutably, and regions of it are used only during a run that borrows it too.
         unsafe { self.region.get_mut(0, self.region.len / size_of::<T>()) }

@@ -34,6 +34,13 @@ pub fn widen(halves: uint16x4_t) -> float32x4_t {
     floats
 }
 
+/// Four bf16 as the bits of f32.
+#[inline(always)]
+pub fn widen_bf16(halves: uint16x4_t) -> uint32x4_t {
+    // SAFETY: every such machine has NEON.
+    unsafe { vshll_n_u16::<16>(halves) }
+}
+
 /// The nearest f16 to each of four floats.
 #[inline(always)]
 pub fn narrow(floats: float32x4_t) -> uint16x4_t {

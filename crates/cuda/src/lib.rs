@@ -9,8 +9,8 @@ mod submit;
 
 use std::sync::Arc;
 
-use tilewright_graph::Result;
-use tilewright_kernel::{Capabilities, DiskCache, Driver, Kernel, KernelCache, Launch, Residence, ptx};
+use tilewright_graph::{Lent, Result};
+use tilewright_kernel::{Binding, Capabilities, DiskCache, Driver, Kernel, KernelCache, Launch, Residence, ptx};
 
 use self::context::Context;
 pub use self::context::{Properties, device_count};
@@ -63,6 +63,14 @@ impl Driver for Cuda {
 
     fn allocate(&self, bytes: usize, residence: Residence) -> Result<Memory> {
         self.pool.allocate(bytes, residence)
+    }
+
+    fn borrow(&self, memory: Lent) -> Result<Memory> {
+        self.pool.borrow(memory)
+    }
+
+    fn lend(&self, buffer: &Binding<Self>) -> Result<Lent> {
+        self.wait().map(|()| buffer.memory.lend(buffer.offset, buffer.bytes))
     }
 
     fn clear(&self, memory: &Memory) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tilewright_graph::{Error, Result, ensure};
+use tilewright_graph::{ALIGNMENT, Error, Lent, Result, ensure};
 use tilewright_kernel::{Residence, size_class};
 
 use crate::context::{Context, check};
@@ -31,6 +31,17 @@ pub struct Memory {
     pub(crate) address: CUdeviceptr,
     capacity: usize,
     residence: Residence,
+    /// It is another library's.
+    borrowed: Option<Lent>,
+}
+
+/// Keeps memory that another library reads, whose work may still be under way when it lets go.
+struct Loan(Arc<Memory>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        _ = self.0.pool.wait_for_all();
+    }
 }
 
 impl Pool {
@@ -45,7 +56,27 @@ impl Pool {
             Some(address) => address,
             None => self.fresh(capacity, residence)?.ok_or_else(|| self.out_of_memory(bytes))?,
         };
-        Ok(Memory { pool: self.clone(), address, capacity, residence })
+        Ok(Memory { pool: self.clone(), address, capacity, residence, borrowed: None })
+    }
+
+    pub fn borrow(self: &Arc<Self>, lent: Lent) -> Result<Memory> {
+        let (address, capacity) = (lent.address(), lent.bytes());
+        if capacity == 0 {
+            return self.allocate(0, Residence::Device);
+        }
+        ensure!(
+            address.is_multiple_of(ALIGNMENT as u64),
+            "shared GPU memory must start at a multiple of {ALIGNMENT} bytes; copy it first"
+        );
+        self.wait_for_all()?;
+        Ok(Memory { pool: self.clone(), address, capacity, residence: Residence::Device, borrowed: Some(lent) })
+    }
+
+    /// Waits for every stream of the context, which other libraries share.
+    fn wait_for_all(&self) -> Result<()> {
+        self.context.enter()?;
+        // SAFETY: the context is current.
+        check("waiting for the GPU", unsafe { sys::cuCtxSynchronize() })
     }
 
     fn reuse(&self, capacity: usize) -> Option<CUdeviceptr> {
@@ -114,6 +145,11 @@ impl Drop for Pool {
 }
 
 impl Memory {
+    pub(crate) fn lend(self: &Arc<Self>, offset: usize, bytes: usize) -> Lent {
+        // SAFETY: the range is a binding of this allocation, which the loan keeps, and state is never lent.
+        unsafe { Lent::new(self.address + offset as u64, bytes, Box::new(Loan(self.clone()))) }
+    }
+
     pub(crate) fn clear(&self) -> Result<()> {
         let stream = self.pool.context.enter()?;
         // SAFETY: the range is this allocation.
@@ -156,6 +192,11 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        if self.borrowed.is_some() {
+            // Its owner may reuse it at once.
+            _ = self.pool.wait_for_all();
+            return;
+        }
         let mut idle = self.pool.idle.lock();
         if self.residence == Residence::Device
             && idle.bytes + self.capacity <= self.pool.context.properties.memory / IDLE_SHARE

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tilewright_graph::{
-    Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Limits, Place, Plan, Replay, Result, Timed,
+    Backend, Buffer, Counters, Engine, Error, Executable, HostBytes, Lent, Limits, Place, Plan, Replay, Result, Timed,
 };
 use tilewright_kernel::{Binding, DiskCache, Driver, Kernel, KernelCache, Launch, Residence};
 
@@ -97,6 +97,15 @@ impl<D: Driver> Backend for Gpu<D> {
 
     fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()> {
         self.0.driver.read(&binding::<D>(buffer)?.memory, into)
+    }
+
+    fn borrow(&self, memory: Lent) -> Result<Buffer> {
+        let bytes = memory.bytes();
+        Ok(Arc::new(Binding::<D> { memory: Arc::new(self.0.driver.borrow(memory)?), offset: 0, bytes }))
+    }
+
+    fn lend(&self, buffer: &Buffer) -> Result<Lent> {
+        self.0.driver.lend(binding(buffer)?)
     }
 
     fn free_memory(&self) -> Option<usize> {

@@ -31,6 +31,37 @@ impl<T: bytemuck::NoUninit + Send + Sync> HostBytes for Vec<T> {
     }
 }
 
+/// Memory on a GPU that one library lends to another, for reading. It lives as long as this does.
+pub struct Lent {
+    address: u64,
+    bytes: usize,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Lent {
+    /// # Safety
+    /// `owner` keeps this many bytes at this address alive and unchanged, on the GPU that they will be given to.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(address: u64, bytes: usize, owner: Box<dyn Any + Send + Sync>) -> Lent {
+        Lent { address, bytes, _owner: owner }
+    }
+
+    /// Its first byte, as the driver addresses it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The answer of a device that has no addresses to share.
+    pub fn refusal<T>() -> Result<T> {
+        Err(crate::Error::Device("only an NVIDIA GPU shares its memory with other libraries".into()))
+    }
+}
+
 /// A device, as the compiler sees it.
 pub trait Backend: Send + Sync {
     /// Makes host bytes readable by plans.
@@ -39,6 +70,18 @@ pub trait Backend: Send + Sync {
     fn zeros(&self, bytes: usize) -> Result<Buffer>;
     /// Copies a whole buffer out, once the work that writes it is done.
     fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()>;
+    /// A buffer's bytes where they are, if the host can read them there. No plan may update the buffer.
+    fn share(&self, _buffer: &Buffer) -> Result<Option<Arc<dyn HostBytes>>> {
+        Ok(None)
+    }
+    /// Makes another library's memory readable by plans, once that library's work is done.
+    fn borrow(&self, _memory: Lent) -> Result<Buffer> {
+        Lent::refusal()
+    }
+    /// A buffer for another library to read, once the work that writes it is done.
+    fn lend(&self, _buffer: &Buffer) -> Result<Lent> {
+        Lent::refusal()
+    }
     /// Waits for all work started so far.
     fn wait(&self) -> Result<()>;
     /// The bytes that can still be allocated, if that is known.

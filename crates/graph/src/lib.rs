@@ -26,7 +26,7 @@ mod terms;
 mod view;
 mod window;
 
-pub use backend::{Backend, Buffer, Counters, Executable, HostBytes, Replay, Timed};
+pub use backend::{Backend, Buffer, Counters, Executable, HostBytes, Lent, Replay, Timed};
 pub use custom::{Custom, CustomStep, Routine, Strided};
 pub use dtype::{DType, Type};
 pub use error::{Error, Result};

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tilewright_graph::Lent;
 use tilewright_graph::{ALIGNMENT, Limits, Result, ensure};
 
 use crate::Kernel;
@@ -182,6 +183,14 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn capabilities(&self) -> Capabilities;
     /// Memory with unspecified contents.
     fn allocate(&self, bytes: usize, residence: Residence) -> Result<Self::Memory>;
+    /// See [`tilewright_graph::Backend::borrow`].
+    fn borrow(&self, _memory: Lent) -> Result<Self::Memory> {
+        Lent::refusal()
+    }
+    /// See [`tilewright_graph::Backend::lend`].
+    fn lend(&self, _buffer: &Binding<Self>) -> Result<Lent> {
+        Lent::refusal()
+    }
     /// Sets a whole device allocation to zero.
     fn clear(&self, memory: &Self::Memory) -> Result<()>;
     /// Copies bytes in, starting at `offset`.

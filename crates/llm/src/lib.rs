@@ -37,5 +37,5 @@ pub use self::decoder::{Decoder, Storage};
 pub use self::engine::{Engine, Request};
 pub use self::error::{Error, Result};
 pub use self::model::{Completion, Finish, Model, Settings};
-pub use self::session::{Canceller, Event, Session, Ticket};
+pub use self::session::{Canceller, Constraint, Event, Extras, Session, Ticket};
 pub use self::text::{Message, Prompt, Tokenizer};

@@ -73,8 +73,9 @@ impl Model {
     pub fn load_with(model: &Path, device: &Device, storage: Storage) -> Result<Model> {
         let files = Files::open(model)?;
         let decoder = Decoder::of(&files, storage)?;
-        decoder.check_fit(device, Engine::LEAST_CACHE)?;
-        Ok(Model { decoder, tokenizer: Arc::new(Tokenizer::of(&files)?), device: device.clone() })
+        let device = decoder.place(device)?;
+        decoder.check_fit(&device, Engine::LEAST_CACHE)?;
+        Ok(Model { decoder, tokenizer: Arc::new(Tokenizer::of(&files)?), device })
     }
 
     /// Its tokenizer and chat template.
@@ -90,6 +91,14 @@ impl Model {
     /// Where it runs.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// The tokens that end an answer.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        let (config, mut tokens) = (self.decoder.config(), self.tokenizer.ends().to_vec());
+        tokens.extend(config.end_tokens.iter().filter(|token| !self.tokenizer.ends().contains(token)));
+        tokens.retain(|&token| (token as usize) < config.vocabulary);
+        tokens
     }
 
     /// The default settings, with the sampling that the model's makers give.

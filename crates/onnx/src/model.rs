@@ -51,8 +51,7 @@ impl Model {
     pub fn open(path: impl AsRef<Path>, device: &Device, options: Options) -> Result<Model> {
         let precision = options.precision;
         ensure!(precision.is_none_or(|dtype| dtype.computed() == DType::F32), "the precision must be f32, f16 or bf16");
-        let host = if device.name() == "cpu" { device.clone() } else { Device::cpu()? };
-        let context = Context { is_for_gpu: host != *device, host, precision };
+        let context = Context { is_for_gpu: device.expects_gpu(), host: device.host()?, precision };
         let Imported { summary, graph, constants, draws } = import::read(path.as_ref(), &context)?;
         if !summary.unsupported.is_empty() {
             let list = Vec::from_iter(summary.unsupported.keys().map(String::as_str)).join("; ");
@@ -82,7 +81,7 @@ impl Model {
         &self.summary.metadata
     }
 
-    /// Where it runs.
+    /// The device that it was opened on. `auto` chooses for each plan.
     pub fn device(&self) -> &Device {
         &self.device
     }

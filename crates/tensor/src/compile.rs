@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use tilewright_graph::{Buffer, Executable, Fusion, Result, Role, Type, ensure};
 
 use crate::eval::Buffers;
+use crate::select::{Placement, Usage};
 use crate::tensor::{Node, Source};
 use crate::trace::Trace;
 use crate::{Device, Tensor};
@@ -91,6 +92,8 @@ pub struct Compiled<'a, I, O> {
 /// The function for one list of argument types, on one device.
 struct Variant {
     device: Device,
+    /// The device that was asked for, which may be `auto`.
+    asked: Device,
     arguments: Vec<(Type, Role)>,
     executable: Arc<dyn Executable>,
     /// The plan's inputs after the arguments, until the first call brings them to the device.
@@ -118,8 +121,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     /// [meta tensors](Tensor::to_meta). Nothing is launched or uploaded.
     pub fn warm_up(&self, device: &Device, arguments: &I) -> Result<()> {
         let list = Vec::from_iter(arguments.list());
-        self.variant(Some(device.clone()), &list)?;
-        device.warm_up(&list)
+        self.variant(Some(device.clone()), &list)?.device.warm_up(&list)
     }
 
     fn run(&self, device: Option<Device>, arguments: &I) -> Result<O> {
@@ -169,25 +171,32 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         Ok(variant)
     }
 
-    fn trace(&self, device: Option<Device>, arguments: &[&Tensor]) -> Result<Variant> {
-        let arguments = arguments.iter().map(|argument| Ok((argument.node()?.ty.clone(), argument.role)));
+    fn trace(&self, device: Option<Device>, given: &[&Tensor]) -> Result<Variant> {
+        let arguments = given.iter().map(|argument| Ok((argument.node()?.ty.clone(), argument.role)));
         let arguments: Vec<_> = arguments.collect::<Result<_>>()?;
         let stand_in =
             |(ty, role): &(Type, Role)| Tensor { role: *role, ..Tensor::leaf(ty.clone(), Source::Placeholder) };
         let feeds = I::from_list(arguments.iter().map(stand_in));
         let outputs = (self.function)(&feeds);
         let trace = Trace::new(&Vec::from_iter(feeds.list()), &Vec::from_iter(outputs.list()))?;
-        let device = device.or_else(|| trace.home()).map_or_else(Device::cpu, Ok)?;
+        let asked = device.or_else(|| trace.home()).map_or_else(Device::cpu, Ok)?;
+        let home = |node: &Arc<Node>| {
+            let index = feeds.list().iter().position(|feed| feed.node().is_ok_and(|feed| Arc::ptr_eq(feed, node)))?;
+            given[index].device()
+        };
+        let Placement { device, executable, .. } = asked.place(&trace, Fusion::On, Usage::Replayed(&home))?;
+        let device = device.into_owned();
         device.warm_up_weights(&trace)?;
         Ok(Variant {
             waiting: Mutex::new(
                 trace.inputs().skip(arguments.len()).map(|(node, role)| (node.clone(), role)).collect(),
             ),
             captured: OnceLock::new(),
-            executable: device.executable(&trace, Fusion::On)?,
+            executable,
             results: outputs.list().iter().map(|output| Ok(output.node()?.ty.clone())).collect::<Result<_>>()?,
             arguments,
             device,
+            asked,
         })
     }
 }
@@ -208,7 +217,7 @@ impl Variant {
         let fits = |((ty, role), argument): (&(Type, Role), &&Tensor)| {
             (ty.dtype(), ty.shape(), *role) == (argument.dtype(), argument.shape(), argument.role)
         };
-        device.is_none_or(|device| *device == self.device)
+        device.is_none_or(|device| *device == self.device || *device == self.asked)
             && self.arguments.len() == arguments.len()
             && self.arguments.iter().zip(arguments).all(fits)
     }

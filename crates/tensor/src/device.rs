@@ -1,6 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use tilewright_cpu::{Cpu, Isa, performance_cores};
 use tilewright_cuda::Cuda;
@@ -11,6 +12,7 @@ use tilewright_wgpu::{Adapter, Extra, Wgpu};
 
 use crate::Tensor;
 use crate::plans::Plans;
+use crate::select::Auto;
 use crate::tensor::Source;
 use crate::trace::Trace;
 
@@ -18,7 +20,7 @@ use crate::trace::Trace;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceName {
-    /// The first NVIDIA GPU if one is usable, else the first other GPU, else the CPU.
+    /// Wherever each plan is predicted to be fastest; see [`select`](crate::select).
     #[default]
     Auto,
     /// This machine's cores.
@@ -48,10 +50,21 @@ impl FromStr for DeviceName {
 
 /// Somewhere to compute, with its cache of plans. Clones are the same device.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(Handle);
+
+#[derive(Clone)]
+enum Handle {
+    Named(Arc<Inner>),
+    Auto(Arc<Auto>),
+}
 
 struct Inner {
     name: String,
+    kind: DeviceName,
+    /// The CPU's threads; 0 for a GPU.
+    threads: usize,
+    /// The time that opening it by name took.
+    start: OnceLock<Duration>,
     description: String,
     capabilities: Option<Capabilities>,
     backend: Box<dyn Backend>,
@@ -64,9 +77,7 @@ impl Device {
     /// the performance cores that the process may use.
     pub fn open(name: DeviceName, threads: Option<usize>) -> Result<Device> {
         match (name, threads) {
-            (DeviceName::Auto, _) => {
-                Device::first_gpu(DiskCache::from_env()).map_or_else(|| Device::open(DeviceName::Cpu, threads), Ok)
-            }
+            (DeviceName::Auto, _) => Auto::open(Device::open(DeviceName::Cpu, threads)?, DiskCache::from_env(), None),
             (DeviceName::Cpu, None) => Device::cpu(),
             _ => Device::open_with_cache(name, threads, DiskCache::from_env()),
         }
@@ -74,9 +85,11 @@ impl Device {
 
     /// The same, but with this disk cache, or none, in place of [`DiskCache::from_env`]. The device is a new one.
     pub fn open_with_cache(name: DeviceName, threads: Option<usize>, disk: Option<DiskCache>) -> Result<Device> {
-        match name {
-            DeviceName::Auto => Device::first_gpu(disk.clone())
-                .map_or_else(|| Device::open_with_cache(DeviceName::Cpu, threads, disk), Ok),
+        let start = Instant::now();
+        let device = match name {
+            DeviceName::Auto => {
+                return Auto::open(Device::open_with_cache(DeviceName::Cpu, threads, disk.clone())?, disk, None);
+            }
             DeviceName::Cpu => Device::new_cpu(threads.unwrap_or_else(performance_cores), Isa::chosen()?, disk),
             DeviceName::Cuda(index) => {
                 let driver = Cuda::open(index, disk.clone())?;
@@ -87,15 +100,8 @@ impl Device {
             }
             DeviceName::Wgpu(index) => Device::new_wgpu(index, &Extra::unwanted()?, disk),
             DeviceName::Sim => Ok(Device::new_simulator(Capabilities::cuda(90, 4), disk)),
-        }
-    }
-
-    /// An NVIDIA GPU through CUDA, or else any other that is not software.
-    fn first_gpu(disk: Option<DiskCache>) -> Option<Device> {
-        Device::open_with_cache(DeviceName::Cuda(0), None, disk.clone()).ok().or_else(|| {
-            Device::wgpu_adapters().first().filter(|adapter| adapter.capabilities.hardware != Hardware::Software)?;
-            Device::open_with_cache(DeviceName::Wgpu(0), None, disk).ok()
-        })
+        };
+        device.inspect(|device| _ = device.inner().start.set(start.elapsed()))
     }
 
     /// The process's shared CPU device, on all performance cores.
@@ -151,45 +157,89 @@ impl Device {
 
     fn new_gpu(name: String, description: String, driver: impl Driver, disk: Option<DiskCache>) -> Device {
         let choices = Choices::new(driver.identity().into(), disk.clone());
-        Device::new(name, description, Some(driver.capabilities()), Gpu::with_cache(driver, disk), choices)
+        Device::new(name, description, (0, Some(driver.capabilities())), Gpu::with_cache(driver, disk), choices)
     }
 
-    fn new_cpu(threads: usize, isa: Isa, disk: Option<DiskCache>) -> Result<Device> {
+    pub(crate) fn new_cpu(threads: usize, isa: Isa, disk: Option<DiskCache>) -> Result<Device> {
         let description = format!("{threads} thread{}, {isa}", if threads == 1 { "" } else { "s" });
         let choices = Choices::new(format!("CPU, {description}"), disk);
-        Ok(Device::new("cpu".into(), description, None, Cpu::new(threads, isa)?, choices))
+        Ok(Device::new("cpu".into(), description, (threads, None), Cpu::new(threads, isa)?, choices))
     }
 
     fn new(
         name: String,
         description: String,
-        capabilities: Option<Capabilities>,
+        (threads, capabilities): (usize, Option<Capabilities>),
         backend: impl Backend + 'static,
         choices: Choices,
     ) -> Device {
-        Device(Arc::new(Inner {
+        let (kind, backend, plans) = (name.parse().unwrap_or_default(), Box::new(backend), Plans::new());
+        Device(Handle::Named(Arc::new(Inner {
             name,
+            kind,
+            threads,
+            start: OnceLock::new(),
             description,
             capabilities,
-            backend: Box::new(backend),
-            plans: Plans::new(),
+            backend,
+            plans,
             choices,
-        }))
+        })))
+    }
+
+    pub(crate) fn from_auto(auto: Auto) -> Device {
+        Device(Handle::Auto(Arc::new(auto)))
+    }
+
+    #[inline]
+    pub(crate) fn auto(&self) -> Option<&Auto> {
+        if let Handle::Auto(auto) = &self.0 { Some(auto) } else { None }
+    }
+
+    #[inline]
+    fn inner(&self) -> &Inner {
+        if let Handle::Named(inner) = &self.0 { inner } else { self.concrete().inner() }
+    }
+
+    /// The name that opens it.
+    #[inline]
+    pub fn kind(&self) -> DeviceName {
+        if self.auto().is_some() { DeviceName::Auto } else { self.inner().kind }
+    }
+
+    /// Whether it is a GPU, real or simulated, and so neither the CPU nor `auto`.
+    #[inline]
+    pub fn is_gpu(&self) -> bool {
+        !matches!(self.kind(), DeviceName::Cpu | DeviceName::Auto)
+    }
+
+    /// Whether it is a GPU that the CPU does not imitate.
+    pub fn is_real_gpu(&self) -> bool {
+        let is_hardware = || self.capabilities().is_some_and(|gpu| gpu.hardware != Hardware::Software);
+        self.is_gpu() && self.kind() != DeviceName::Sim && is_hardware()
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.inner().threads
+    }
+
+    pub(crate) fn start_seconds(&self) -> f64 {
+        self.inner().start.get().map_or(0.0, Duration::as_secs_f64)
     }
 
     /// Its name, such as `cuda:0`.
     pub fn name(&self) -> &str {
-        &self.0.name
+        if self.auto().is_some() { "auto" } else { &self.inner().name }
     }
 
     /// The hardware, in a few words.
     pub fn description(&self) -> &str {
-        &self.0.description
+        if self.auto().is_some() { "chosen for each plan" } else { &self.inner().description }
     }
 
     /// What kind of GPU it is and what its kernels may assume, unless it is the CPU.
     pub fn capabilities(&self) -> Option<Capabilities> {
-        self.0.capabilities
+        self.inner().capabilities
     }
 
     /// The bytes of memory that it has left, if it can tell.
@@ -205,48 +255,52 @@ impl Device {
     /// How it has come by its kernels since it was opened.
     pub fn counters(&self) -> Counters {
         let kernels = self.backend().counters();
-        Counters { memory_hits: kernels.memory_hits + self.0.plans.hits.total(), ..kernels }
+        Counters { memory_hits: kernels.memory_hits + self.plans().hits.total(), ..kernels }
     }
 
     /// The tuning choice that any process last set under this key for the same hardware and driver, if it is still kept.
     pub fn choice(&self, key: &str) -> Option<String> {
-        self.0.choices.get(key)
+        self.inner().choices.get(key)
     }
 
     /// Keeps a tuning choice, in memory and in the disk cache. The key names all that the choice depends on, other than
     /// the device.
     pub fn set_choice(&self, key: &str, choice: &str) {
-        self.0.choices.set(key, choice);
+        self.inner().choices.set(key, choice);
     }
 
     /// How many plans it holds.
     pub fn plans_cached(&self) -> usize {
-        self.0.plans.len()
+        self.plans().len()
     }
 
     /// Zeroed memory on this device that [`Tensor::paged_attention`] and [`Device::eval_into`] update in place.
     pub fn state(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
         let ty = Type::new(dtype, shape)?;
-        let source = Source::placed(self, self.backend().zeros(ty.bytes())?);
+        let source = Source::placed(self.concrete(), self.backend().zeros(ty.bytes())?);
         Ok(Tensor { role: Role::State, ..Tensor::leaf(ty, source) })
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.0.backend
+        &*self.inner().backend
     }
 
     pub(crate) fn plans(&self) -> &Plans {
-        &self.0.plans
+        &self.inner().plans
     }
 
     pub(crate) fn executable(&self, trace: &Trace, fusion: Fusion) -> Result<Arc<dyn Executable>> {
-        self.0.plans.get(trace, fusion, self.backend())
+        self.plans().get(trace, fusion, self.backend(), None)
     }
 }
 
 impl PartialEq for Device {
     fn eq(&self, other: &Device) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        match (&self.0, &other.0) {
+            (Handle::Named(this), Handle::Named(other)) => Arc::ptr_eq(this, other),
+            (Handle::Auto(this), Handle::Auto(other)) => Arc::ptr_eq(this, other),
+            _ => false,
+        }
     }
 }
 

@@ -1,12 +1,14 @@
 //! Giving tensors their values, and reading them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
-use tilewright_graph::{Buffer, Engine, Error, Fusion, Op, Plan, Result, Role, Type, ensure};
+use tilewright_graph::{Buffer, Engine, Error, Fusion, HostBytes, Op, Plan, Result, Role, Type, ensure};
 
+use crate::select::{Placement, Usage};
 use crate::tensor::{Node, Recipe, Source};
 use crate::trace::Trace;
 use crate::{Device, Element, Tensor};
@@ -46,8 +48,7 @@ impl Device {
 
     /// The same, with a choice of whether to fuse.
     pub fn eval_with(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
-        self.start(tensors, fusion)?;
-        self.backend().wait()
+        self.start(tensors, fusion)?.wait()
     }
 
     /// Computes a tensor into memory from [`Device::state`], and waits. `out` has the tensor's element type and as many
@@ -65,27 +66,28 @@ impl Device {
     /// ```
     pub fn eval_into(&self, tensor: &Tensor, out: &Tensor) -> Result<()> {
         let (ty, target, trace) = (&tensor.node()?.ty, out.node()?, Trace::of(&[tensor])?);
+        let device = self.concrete();
         let why = if out.role != Role::State {
             "the output must come from `Device::state`"
         } else if ty.dtype() != target.ty.dtype() {
             "their element types differ"
         } else if ty.count() != target.ty.count() {
             "their sizes differ"
-        } else if target.home().as_ref() != Some(self) {
+        } else if target.home().as_ref() != Some(device) {
             "the output is on another device"
         } else if trace.inputs().any(|(input, _)| Arc::ptr_eq(input, target)) {
             "the output is also an input"
         } else {
-            let (inputs, out) = (self.buffers(trace.inputs())?, self.buffer(target, Role::State)?);
-            self.executable(&trace, Fusion::On)?.run(&inputs, &[out])?;
-            return self.backend().wait();
+            let (inputs, out) = (device.buffers(trace.inputs())?, device.buffer(target, Role::State)?);
+            device.executable(&trace, Fusion::On)?.run(&inputs, &[out])?;
+            return device.wait();
         };
         Err(Error::Invalid(format!("cannot evaluate {ty} into {}: {why}", target.ty)))
     }
 
     /// The engine of each matmul step that evaluating these tensors here would run, in order. Nothing runs.
     pub fn engines(&self, tensors: &[&Tensor]) -> Result<Vec<Engine>> {
-        Ok(self.executable(&Trace::of(tensors)?, Fusion::On)?.engines())
+        Ok(self.place(&Trace::of(tensors)?, Fusion::On, Usage::Each)?.executable.engines())
     }
 
     /// The time that computing these tensors takes when it is done `times` times in a row, without the host's share
@@ -93,37 +95,38 @@ impl Device {
     pub fn time(&self, tensors: &[&Tensor], times: usize) -> Result<Duration> {
         ensure!(times > 0, "timing takes at least one run");
         let trace = Trace::of(tensors)?;
-        let inputs = self.buffers(trace.inputs())?;
-        self.executable(&trace, Fusion::On)?.time(&inputs, times)
+        let Placement { device, executable, .. } = self.place(&trace, Fusion::On, Usage::Each)?;
+        executable.time(&device.buffers(trace.inputs())?, times)
     }
 
-    /// Starts whatever brings the tensors' values here.
-    pub(crate) fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
+    /// Starts whatever brings the tensors' values here, and returns the device to wait for.
+    pub(crate) fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<Cow<'_, Device>> {
         let mut pending = SmallVec::<[&Tensor; 4]>::new();
         for &tensor in tensors {
             let tensor = tensor.packed().map_or(tensor, |packed| &packed.words);
             let node = tensor.node()?;
             if !node.is_pending() {
-                self.buffer(node, tensor.role)?;
+                self.keeper(node).buffer(node, tensor.role)?;
             } else if !self.share(node)? {
                 pending.push(tensor);
             }
         }
-        if pending.is_empty() { Ok(()) } else { self.compute(&Trace::of(&pending)?, &pending, fusion) }
+        if pending.is_empty() { Ok(Cow::Borrowed(self)) } else { self.compute(&Trace::of(&pending)?, &pending, fusion) }
     }
 
-    fn compute(&self, trace: &Trace, outputs: &[&Tensor], fusion: Fusion) -> Result<()> {
-        let inputs = self.buffers(trace.inputs())?;
-        for (tensor, buffer) in outputs.iter().zip(self.executable(trace, fusion)?.run(&inputs, &[])?) {
-            tensor.node()?.settle(self, buffer);
+    fn compute(&self, trace: &Trace, outputs: &[&Tensor], fusion: Fusion) -> Result<Cow<'_, Device>> {
+        let Placement { device, executable, .. } = self.place(trace, fusion, Usage::Now)?;
+        for (tensor, buffer) in outputs.iter().zip(executable.run(&device.buffers(trace.inputs())?, &[])?) {
+            tensor.node()?.settle(&device, buffer);
         }
-        Ok(())
+        Ok(device)
     }
 
     /// If the node only reshapes a value that never changes, gives it that value's memory.
     fn share(&self, node: &Arc<Node>) -> Result<bool> {
         let Some((original, role)) = node.original() else { return Ok(false) };
-        node.settle(self, self.buffer(&original, role)?);
+        let device = self.keeper(&original);
+        node.settle(&device, device.buffer(&original, role)?);
         Ok(true)
     }
 
@@ -169,7 +172,7 @@ impl Device {
                 }
                 let (home, original) = &copies[0];
                 ensure!(role != Role::State, "state that lives on {home:?} cannot be used on {self:?}");
-                let buffer = self.backend().upload(Arc::new(home.read::<u8>(original, node.ty.bytes())?))?;
+                let buffer = self.backend().upload(home.host_bytes(original, &node.ty)?)?;
                 copies.push((self.clone(), buffer.clone()));
                 Ok(buffer)
             }
@@ -179,6 +182,12 @@ impl Device {
             }
             Source::Placeholder => Err(no_value(&node.ty)),
         }
+    }
+
+    /// The bytes of a buffer that is not state, with no copy if they are on the host.
+    fn host_bytes(&self, buffer: &Buffer, ty: &Type) -> Result<Arc<dyn HostBytes>> {
+        let copy = || Ok(Arc::new(self.read::<u8>(buffer, ty.bytes())?) as _);
+        self.backend().share(buffer)?.map_or_else(copy, Ok)
     }
 
     fn read<T: bytemuck::AnyBitPattern + bytemuck::NoUninit>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
@@ -231,6 +240,19 @@ impl Tensor {
     /// Its elements' little-endian bytes, computed as by [`Tensor::to_vec`].
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.read()
+    }
+
+    /// The same, but where the host has them already they are shared and not copied.
+    pub fn to_shared(&self) -> Result<Arc<dyn HostBytes>> {
+        let plain = self.unpack();
+        eval(&[&plain])?;
+        let node = plain.node()?;
+        let (device, buffer) = match &*node.source.lock() {
+            Source::Host(host) => return host.prepare().map(|()| host.clone()),
+            Source::Placed(copies) => copies.iter().find(|(device, _)| !device.is_gpu()).unwrap_or(&copies[0]).clone(),
+            Source::Pending(_) | Source::Placeholder => return Err(no_value(&node.ty)),
+        };
+        if self.role == Role::State { Ok(Arc::new(self.to_bytes()?)) } else { device.host_bytes(&buffer, &node.ty) }
     }
 
     /// Its bytes, as values of a type whose size divides theirs.

@@ -16,6 +16,7 @@ mod device;
 mod element;
 mod eval;
 mod files;
+mod lending;
 pub mod nn;
 mod operand;
 mod ops;
@@ -24,6 +25,7 @@ mod plans;
 mod print;
 mod profile;
 mod program;
+pub mod select;
 mod tape;
 mod tensor;
 pub mod tile;
@@ -34,7 +36,7 @@ pub use half::{bf16, f16};
 pub use tilewright_cpu::Isa;
 pub use tilewright_graph::packed::Format;
 pub use tilewright_graph::{
-    Counters, DType, Engine, Error, Fusion, Limits, Plan, ReduceOp, Result, Tiling, Timed, ensure,
+    Counters, DType, Engine, Error, Fusion, HostBytes, Lent, Limits, Plan, ReduceOp, Result, Tiling, Timed, ensure,
 };
 pub use tilewright_kernel::{CacheEntry, Capabilities, DiskCache, EntryKind, Hardware, SquareUnit};
 pub use tilewright_wgpu::{Adapter, Extra};

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
-use tilewright_graph::{Backend, Executable, Fusion, Plan, Result};
+use tilewright_graph::{Backend, Executable, Fusion, Limits, Plan, Result};
 use tilewright_kernel::{Recent, Tally};
 
 use crate::tile::Launch;
@@ -15,34 +15,64 @@ const MAX_PLANS: usize = 256;
 const MAX_NODES: usize = 1 << 19;
 
 pub(crate) struct Plans {
-    entries: Recent<Cached>,
+    entries: PlanMap<Arc<dyn Executable>>,
     /// The plans of users' kernels that are launched on their own, which are found without a graph.
     pub launches: Recent<Launch>,
     pub hits: Tally,
 }
 
+/// A value for each of the latest graphs.
+pub(crate) struct PlanMap<V>(Recent<Cached<V>>);
+
 /// A fingerprint only finds a candidate; these decide.
-struct Cached {
+struct Cached<V> {
     signature: Signature,
     fusion: Fusion,
-    executable: Arc<dyn Executable>,
+    value: V,
 }
 
 fn hash(trace: &Trace, fusion: Fusion) -> u64 {
     FxBuildHasher.hash_one((trace.fingerprint(), fusion))
 }
 
+impl<V: Clone> PlanMap<V> {
+    pub fn new() -> Self {
+        PlanMap(Recent::new(MAX_PLANS, MAX_NODES))
+    }
+
+    pub fn find(&self, trace: &Trace, fusion: Fusion) -> Option<V> {
+        self.0.find(hash(trace, fusion), |cached| {
+            (cached.fusion == fusion && trace.has(&cached.signature)).then(|| cached.value.clone())
+        })
+    }
+
+    pub fn insert(&self, trace: &Trace, fusion: Fusion, value: V, nodes: usize) {
+        self.0.insert(hash(trace, fusion), Cached { signature: trace.signature(), fusion, value }, nodes);
+    }
+}
+
+/// A plan, and the number of nodes in its graph.
+pub(crate) struct Planned {
+    pub plan: Arc<Plan>,
+    pub nodes: usize,
+}
+
+impl Planned {
+    pub fn of(trace: &Trace, fusion: Fusion, limits: Limits) -> Result<Planned> {
+        let graph = trace.graph()?;
+        let nodes = graph.nodes().len();
+        tracing::debug!(nodes, "planning: no cached plan has these operations, constants and input types");
+        Ok(Planned { plan: Arc::new(Plan::within(&graph, fusion, limits)?), nodes })
+    }
+}
+
 impl Plans {
     pub fn new() -> Plans {
-        Plans {
-            entries: Recent::new(MAX_PLANS, MAX_NODES),
-            launches: Recent::new(MAX_PLANS, usize::MAX),
-            hits: Tally::default(),
-        }
+        Plans { entries: PlanMap::new(), launches: Recent::new(MAX_PLANS, usize::MAX), hits: Tally::default() }
     }
 
     pub fn len(&self) -> usize {
-        self.entries.count()
+        self.entries.0.count()
     }
 
     #[inline]
@@ -52,23 +82,27 @@ impl Plans {
     }
 
     pub fn find(&self, trace: &Trace, fusion: Fusion) -> Option<Arc<dyn Executable>> {
-        self.entries.find(hash(trace, fusion), |cached| {
-            (cached.fusion == fusion && trace.has(&cached.signature)).then(|| cached.executable.clone())
-        })
+        self.entries.find(trace, fusion)
     }
 
-    /// The trace's plan, which is made and loaded if no equal graph has one.
-    pub fn get(&self, trace: &Trace, fusion: Fusion, backend: &dyn Backend) -> Result<Arc<dyn Executable>> {
+    /// The trace's plan, which is loaded if no equal graph has one, and first made unless one without limits is given and will do.
+    pub fn get(
+        &self,
+        trace: &Trace,
+        fusion: Fusion,
+        backend: &dyn Backend,
+        given: Option<&Planned>,
+    ) -> Result<Arc<dyn Executable>> {
         if let Some(executable) = self.find(trace, fusion) {
             self.hit();
             return Ok(executable);
         }
-        let graph = trace.graph()?;
-        let nodes = graph.nodes().len();
-        tracing::debug!(nodes, "planning: no cached plan has these operations, constants and input types");
-        let executable = backend.load(Arc::new(Plan::within(&graph, fusion, backend.limits())?))?;
-        let cached = Cached { signature: trace.signature(), fusion, executable: executable.clone() };
-        self.entries.insert(hash(trace, fusion), cached, nodes);
+        let Planned { plan, nodes } = match given.filter(|_| backend.limits() == Limits::NONE) {
+            Some(planned) => planned,
+            None => &Planned::of(trace, fusion, backend.limits())?,
+        };
+        let executable = backend.load(plan.clone())?;
+        self.entries.insert(trace, fusion, executable.clone(), *nodes);
         Ok(executable)
     }
 }

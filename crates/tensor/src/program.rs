@@ -1,5 +1,6 @@
 use tilewright_graph::{Fusion, Replay, Result, Type, ensure};
 
+use crate::select::{Placement, Usage};
 use crate::tensor::Source;
 use crate::trace::Trace;
 use crate::{Device, Tensor, profile};
@@ -26,11 +27,12 @@ impl Program {
     /// Compiles the `outputs` as a function of the placeholders in `inputs`. All else that they use is put on the device.
     pub fn new(device: &Device, inputs: &[&Tensor], outputs: &[&Tensor]) -> Result<Program> {
         let trace = trace(inputs, outputs)?;
+        let Placement { device, executable, .. } = device.place(&trace, Fusion::On, Usage::FED_BY_HOST)?;
         let bound = device.buffers(trace.inputs().skip(inputs.len()))?.into_iter().map(Some);
         let buffers: Vec<_> = inputs.iter().map(|_| None).chain(bound).collect();
         let types =
             |tensors: &[&Tensor]| tensors.iter().map(|tensor| Ok(tensor.node()?.ty.clone())).collect::<Result<_>>();
-        let replay = device.executable(&trace, Fusion::On)?.bind(&buffers)?;
+        let replay = executable.bind(&buffers)?;
         Ok(Program { replay, inputs: types(inputs)?, outputs: types(outputs)? })
     }
 
@@ -38,7 +40,8 @@ impl Program {
     /// [meta tensor](Tensor::to_meta).
     pub fn warm_up(device: &Device, inputs: &[&Tensor], outputs: &[&Tensor]) -> Result<()> {
         let trace = trace(inputs, outputs)?;
-        device.executable(&trace, Fusion::On)?.warm_up_binding(inputs.len())?;
+        let Placement { device, executable, .. } = device.place(&trace, Fusion::On, Usage::FED_BY_HOST)?;
+        executable.warm_up_binding(inputs.len())?;
         device.warm_up_weights(&trace)
     }
 

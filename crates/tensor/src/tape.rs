@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use tilewright_graph::{Buffer, Error, Executable, Fusion, Result, Role, Type};
 
 use crate::eval::Buffers;
+use crate::select::{Choice, Placement, Usage};
 use crate::tensor::{Node, Source};
 use crate::trace::Trace;
 use crate::{Device, Tensor, profile};
@@ -29,8 +30,17 @@ use crate::{Device, Tensor, profile};
 #[derive(Default)]
 pub struct Tape {
     /// By address. Each is held until nothing else holds it, which is when its value is no longer needed.
-    placeholders: FxHashMap<usize, (Arc<Node>, usize)>,
+    placeholders: FxHashMap<usize, StandIn>,
     count: usize,
+    /// Where the latest segment runs.
+    latest: Option<Device>,
+}
+
+struct StandIn {
+    node: Arc<Node>,
+    number: usize,
+    /// Where its value is expected to be.
+    home: Option<Device>,
 }
 
 /// The values of one run of a [`Tape`]'s segments.
@@ -44,6 +54,7 @@ pub struct Segment {
     device: Device,
     /// There is none if nothing is computed.
     executable: Option<Arc<dyn Executable>>,
+    choice: Option<Box<Choice>>,
     inputs: Vec<Input>,
     results: Vec<Type>,
     /// The values that neither it nor a later segment reads.
@@ -60,7 +71,8 @@ impl Tape {
     pub fn stand_in(&mut self, like: &Tensor) -> Tensor {
         let tensor = Tensor::placeholder(like.dtype(), like.shape());
         if let Ok(node) = tensor.node() {
-            self.placeholders.insert(Arc::as_ptr(node).addr(), (node.clone(), self.count));
+            let (number, home) = (self.count, like.device().or_else(|| self.latest.clone()));
+            self.placeholders.insert(Arc::as_ptr(node).addr(), StandIn { node: node.clone(), number, home });
         }
         self.count += 1;
         tensor
@@ -68,27 +80,36 @@ impl Tape {
 
     /// The value that a tensor stands for, if it is one of this tape's placeholders.
     pub fn number(&self, tensor: &Tensor) -> Option<usize> {
-        self.find(tensor.node().ok()?)
+        Some(self.find(tensor.node().ok()?)?.number)
     }
 
-    fn find(&self, node: &Arc<Node>) -> Option<usize> {
-        self.placeholders.get(&Arc::as_ptr(node).addr()).map(|&(_, number)| number)
+    fn find(&self, node: &Arc<Node>) -> Option<&StandIn> {
+        self.placeholders.get(&Arc::as_ptr(node).addr())
     }
 
     /// The segment that computes these tensors as the next values. Take a [`Tape::stand_in`] for each before going on.
     pub fn compile(&mut self, device: &Device, tensors: &[Tensor]) -> Result<Segment> {
         let trace = Trace::of(&Vec::from_iter(tensors))?;
+        let home = |node: &Arc<Node>| self.find(node)?.home.clone();
+        let placed =
+            (!tensors.is_empty()).then(|| device.place(&trace, Fusion::On, Usage::Replayed(&home))).transpose()?;
+        let (device, executable, choice) = match placed {
+            Some(Placement { device, executable, choice }) => (device.into_owned(), Some(executable), choice),
+            None => (device.clone(), None, None),
+        };
+        self.latest = executable.as_ref().map(|_| device.clone()).or(self.latest.take());
         let inputs = trace.inputs().map(|(node, role)| match self.find(node) {
-            Some(number) => Ok(Input::Numbered(number)),
+            Some(stand_in) => Ok(Input::Numbered(stand_in.number)),
             None => device.buffer(node, role).map(Input::Captured),
         });
         let inputs = inputs.collect::<Result<_>>()?;
-        let unused = self.placeholders.extract_if(|_, (node, _)| Arc::strong_count(node) == 1);
+        let unused = self.placeholders.extract_if(|_, stand_in| Arc::strong_count(&stand_in.node) == 1);
         Ok(Segment {
-            unused: unused.map(|(_, (_, number))| number).collect(),
-            executable: (!tensors.is_empty()).then(|| device.executable(&trace, Fusion::On)).transpose()?,
+            unused: unused.map(|(_, stand_in)| stand_in.number).collect(),
+            executable,
+            choice,
             results: tensors.iter().map(|tensor| Ok(tensor.node()?.ty.clone())).collect::<Result<_>>()?,
-            device: device.clone(),
+            device,
             inputs,
         })
     }
@@ -108,6 +129,16 @@ impl Memory {
 }
 
 impl Segment {
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Why it runs there, if `auto` chose.
+    pub fn choice(&self) -> Option<&Choice> {
+        self.choice.as_deref()
+    }
+
     /// Starts it, after the segments before it have run on this memory. Reading a result waits.
     pub fn run(&self, memory: &mut Memory) -> Result<()> {
         self.unused.iter().for_each(|number| _ = memory.values.remove(number));

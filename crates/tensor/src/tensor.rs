@@ -1,7 +1,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -28,6 +28,8 @@ pub(crate) struct Node {
     pub source: Mutex<Source>,
     /// Whether the source is pending, for threads that share it to see without its lock.
     is_pending: AtomicBool,
+    /// How often `auto` has read it, as far as that matters.
+    pub reads: AtomicU8,
     pub derived: crate::derived::Derived,
     /// For a quantised weight, what its recipe decodes.
     pub packed: Option<Box<Packed>>,
@@ -67,7 +69,15 @@ impl Source {
 impl Node {
     pub fn new(ty: Type, recipe: Option<Recipe>, source: Source) -> Node {
         let is_pending = AtomicBool::new(matches!(source, Source::Pending(_)));
-        Node { ty, recipe, source: Mutex::new(source), is_pending, packed: None, derived: Default::default() }
+        Node {
+            ty,
+            recipe,
+            source: Mutex::new(source),
+            is_pending,
+            reads: AtomicU8::new(0),
+            packed: None,
+            derived: Default::default(),
+        }
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 use tilewright_graph::{Fusion, HostBytes, Plan, Result, Role, Type};
 
 use crate::eval::no_value;
+use crate::select::Usage;
 use crate::tensor::Source;
 use crate::trace::Trace;
 use crate::{Device, Tensor};
@@ -64,8 +65,7 @@ impl Device {
     /// The same, for [`Device::eval_with`].
     pub fn warm_up_with(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<()> {
         let Some(trace) = to_run(tensors)? else { return Ok(()) };
-        self.executable(&trace, fusion)?;
-        self.warm_up_weights(&trace)
+        self.place(&trace, fusion, Usage::Each)?.device.warm_up_weights(&trace)
     }
 
     /// Whether every kernel that [`Device::eval`] needs for these tensors is in memory or on disk. Nothing is compiled,

@@ -24,6 +24,10 @@ mod kernels {}
 #[doc = include_str!("../../../docs/kernel-cache.md")]
 mod kernel_cache {}
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/devices.md")]
+mod devices {}
+
 #[cfg(all(doctest, feature = "tasks"))]
 #[doc = include_str!("../../../docs/embeddings.md")]
 #[doc = include_str!("../../../docs/photos.md")]

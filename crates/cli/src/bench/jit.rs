@@ -117,7 +117,7 @@ impl Bench {
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
-    let device = Device::open_with_cache(options.device, options.threads(), None)?;
+    let device = Device::open_with_cache(options.device, options.threads(), None)?.concrete().clone();
     let [x, y] = [1, 3].map(|step| Tensor::from(Vec::from_iter((0..256u16).map(|i| f32::from(i * step)))).to(&device));
     let (bench, iterations) = (Bench { x: x?, y: y?, device }, arguments.iterations.get());
     // Kernels that no earlier run has left in the driver's own cache. Sums with these are exact in f32.

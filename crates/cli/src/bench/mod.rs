@@ -1,5 +1,7 @@
 //! `bench`: times a model, or single ops.
 
+mod crossover;
+mod decisions;
 mod jit;
 mod model;
 mod onnx;
@@ -30,11 +32,17 @@ enum Target {
     Ops(ops::Arguments),
     /// Time compiling, finding and launching a user's kernel
     Jit(jit::Arguments),
+    /// Time `auto`, the 5× rule and every fixed choice of device, over sizes
+    Crossover(crossover::Arguments),
+    /// Time the selector's decisions
+    Decisions,
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     match &arguments.target {
         Some(Target::Jit(arguments)) => jit::run(arguments, options, out),
+        Some(Target::Crossover(arguments)) => crossover::run(arguments, options, out),
+        Some(Target::Decisions) => decisions::run(options, out),
         Some(Target::Ops(arguments)) => ops::run(arguments, options, out),
         None => match &arguments.model {
             model::Arguments { model: Some(model), iterations, warmup, profile, .. }

@@ -51,7 +51,7 @@ struct Row {
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
-    let (model, device) = (arguments.model.as_ref().ok_or("name a model")?, options.open(options.device)?);
+    let (model, device) = (arguments.model.as_ref().ok_or("name a model")?, options.open_fastest()?);
     let storage = arguments.quant.storage(options);
     let decoder = if arguments.random_weights {
         Decoder::random_with(Config::read(&options.hub().resolve_config(model)?)?, storage, 0)?

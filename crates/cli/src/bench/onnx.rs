@@ -154,7 +154,7 @@ pub fn run(
     let bench = Bench { path: locate(model, options)?, inputs: &arguments.inputs, repeats };
     let whole = onnx::Options { precision: options.precision(), op_by_op: false };
     if !arguments.compare {
-        return report(&[("run", Ok(bench.measure("run", &options.open(options.device)?, whole)?))], options, out);
+        return report(&[("run", Ok(bench.measure("run", &options.open_fastest()?, whole)?))], options, out);
     }
     // Each way gets a device of its own, so that it compiles its own kernels. The CPU is the reference, in full precision.
     let gpu =

@@ -49,7 +49,8 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
     // Files are opened first, so that a wrong name costs no download.
     let text = arguments.prompt_file.as_deref().map(read_text).transpose()?.or(arguments.prompt.clone());
     let lines = arguments.input_file.as_deref().map(crate::lines::read).transpose()?;
-    let model = arguments.model.load(options)?;
+    let model =
+        arguments.model.load_for(text.as_ref().map_or(u64::MAX, |text| arguments.answer.steps(text)), options)?;
     if !arguments.raw && arguments.is_raw(model.tokenizer()) {
         note("note: the model has no chat template, so it continues the prompt as with --raw");
     }

@@ -100,6 +100,6 @@ mod halves {
         widen(u16 => u32) = |vector| _mm256_cvtph_ps(vector), neon::widen(vector);
         narrow(u32 => u16) = |vector| _mm256_cvtps_ph::<NEAREST>(vector), neon::narrow(vector);
         round(u32 => u32) = |vector| _mm256_cvtph_ps(_mm256_cvtps_ph::<NEAREST>(vector)), neon::widen(neon::narrow(vector));
-        widen_bf16(u16 => u32) = |vector| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(vector)), std::arch::aarch64::vshll_n_u16::<16>(vector);
+        widen_bf16(u16 => u32) = |vector| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(vector)), neon::widen_bf16(vector);
     }
 }

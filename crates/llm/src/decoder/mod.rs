@@ -6,11 +6,16 @@ mod layer;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tilewright_tensor::{DType, Device, Format, Pages, Rope, Rotation, Tensor, ensure};
+use tilewright_tensor::select::{Bytes, Workload};
+use tilewright_tensor::{DType, Device, DeviceName, Format, Pages, Rope, Rotation, Tensor, ensure};
 
 use self::layer::{Layer, Norm};
 use crate::files::Files;
-use crate::{Config, Error, Result};
+use crate::{Config, Engine, Error, Result};
+
+/// The fused steps of a layer in decoding, and about how many kernels a prompt and its answer take.
+const STEPS_PER_LAYER: usize = 5;
+const KERNELS: f64 = 24.0;
 
 /// How a model is held in memory. The default is as it is stored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,6 +87,22 @@ impl Decoder {
     pub fn cache_bytes_per_token(&self) -> usize {
         let Config { layers, kv_heads, head_dim, .. } = *self.config();
         2 * layers * kv_heads * head_dim * self.cache_dtype().size()
+    }
+
+    /// For `auto`, the device that is fastest at decoding and has room for the weights; any other device itself.
+    pub fn place(&self, device: &Device) -> Result<Device> {
+        let (config, bytes) = (self.config(), self.weight_bytes() as f64);
+        let has_weights = |gpu: &&Device| device.kind() == DeviceName::Auto && gpu.is_real_gpu();
+        let holder = self.0.devices.lock().unwrap_or_else(PoisonError::into_inner).iter().find(has_weights).cloned();
+        let step = Workload {
+            read: bytes,
+            footprint: bytes + (Engine::LEAST_CACHE * self.cache_bytes_per_token()) as f64,
+            steps: (STEPS_PER_LAYER * config.layers) as f64,
+            kernels: KERNELS,
+            weights: Bytes { on_host: bytes, on_gpu: 0.0 },
+            ..Workload::default()
+        };
+        Ok(holder.map_or_else(|| device.for_work(&step.repeated()), Ok)?)
     }
 
     /// Whether the device has room for this many more tokens in a cache, and for the weights if it lacks them.

@@ -81,9 +81,11 @@ impl Batch {
         }
     }
 
-    /// The program's inputs, with one more at the end.
-    pub fn bytes<'a>(&'a self, last: &'a [u8]) -> [&'a [u8]; 7] {
+    /// The program's inputs, with two more at the end.
+    pub fn bytes<'a>(&'a self, last: [&'a [u8]; 2]) -> [&'a [u8]; 8] {
         let all = [&self.tokens, &self.rows, &self.positions, &self.tables, &self.wanted, &self.is_long];
-        std::array::from_fn(|index| all.get(index).map_or(last, |words| bytemuck::cast_slice(words)))
+        std::array::from_fn(|index| {
+            all.get(index).map_or_else(|| last[index - all.len()], |words| bytemuck::cast_slice(words))
+        })
     }
 }

@@ -5,6 +5,7 @@
 
 mod batch;
 mod cache;
+mod demands;
 mod pages;
 mod run;
 mod warm;
@@ -16,6 +17,7 @@ use tilewright_tensor::{Device, Draw, MAX_POSITION, Program, Sampler, Sampling, 
 
 use self::batch::{Batch, Shape};
 use self::cache::Cache;
+pub(crate) use self::demands::Demands;
 use self::pages::{PAGE, Sequence};
 use self::run::{Ending, Goal};
 use crate::{Decoder, Error, Result};
@@ -55,6 +57,10 @@ pub struct Engine {
     sampler: Sampler,
     batch: Batch,
     draws: Vec<Draw>,
+    /// The last step's masks, if it had any.
+    masks: Vec<u32>,
+    /// How many alternatives it found for each row. They follow the rows' own draws.
+    alternatives: usize,
 }
 
 impl Engine {
@@ -70,10 +76,11 @@ impl Engine {
         // Positions that have an embedding end where it does.
         let most = if config.rope_frequencies.is_empty() { config.context } else { MAX_POSITION };
         ensure!((1..=most).contains(&context), "the context can be 1 to {most} tokens, not {context}");
-        decoder.check_fit(device, Self::LEAST_CACHE)?;
+        let device = decoder.place(device)?;
+        decoder.check_fit(&device, Self::LEAST_CACHE)?;
         Ok(Engine {
             decoder: decoder.clone(),
-            device: device.clone(),
+            device,
             context,
             cache: Cache::new(sequences * context.div_ceil(PAGE)),
             sequences: (0..sequences).map(|_| Sequence::new()).collect(),
@@ -81,6 +88,8 @@ impl Engine {
             sampler: Sampler::with_capacity(config.vocabulary, PENALISED),
             batch: Batch::default(),
             draws: Vec::new(),
+            masks: Vec::new(),
+            alternatives: 0,
         })
     }
 
@@ -140,6 +149,11 @@ impl Engine {
 
     /// Appends tokens to several sequences at once, and draws each one's next. A step that is refused changes nothing.
     pub fn step(&mut self, requests: &[Request]) -> Result<&[Draw]> {
+        self.step_with(requests, &[])
+    }
+
+    /// The same, with demands for the first of the requests.
+    pub(crate) fn step_with(&mut self, requests: &[Request], demands: &[&Demands]) -> Result<&[Draw]> {
         let count: usize = requests.iter().map(|request| request.tokens.len()).sum();
         ensure!(
             !requests.is_empty() && count <= Self::MAX_STEP,
@@ -147,7 +161,7 @@ impl Engine {
             Self::MAX_STEP
         );
         self.prepare(requests)?;
-        self.run(requests, Goal::Draws)?;
+        self.run(requests, Goal::Draws(demands))?;
         Ok(&self.draws[..requests.len()])
     }
 
@@ -245,7 +259,10 @@ impl Engine {
         let (tokens, answer) = (held.tokens.clone(), held.answer);
         held.release(&mut self.cache.allocator, true);
         for tokens in tokens.chunks(Self::MAX_STEP) {
-            self.run(&[Request { sequence, tokens, is_answer: false, sampling: &Sampling::default() }], Goal::Draws)?;
+            self.run(
+                &[Request { sequence, tokens, is_answer: false, sampling: &Sampling::default() }],
+                Goal::Draws(&[]),
+            )?;
         }
         self.sequences[sequence].answer = answer;
         Ok(())

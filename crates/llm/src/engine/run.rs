@@ -4,6 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_tensor::{DType, Draw, Program, SamplerLayout, SamplerRow, Tensor};
 
 use super::batch::{Shape, bucket, reset, table_pages};
+use super::demands::{self, Additions, Demands};
 use super::pages::PAGE;
 use super::{Engine, Request};
 use crate::Result;
@@ -11,7 +12,7 @@ use crate::Result;
 /// What a run is for.
 pub enum Goal<'a> {
     /// A token after each request.
-    Draws,
+    Draws(&'a [&'a Demands]),
     /// Appends to `values`, for each token, the log-probability of the `next` one, or without those all logits.
     Each { next: Option<&'a [u32]>, values: &'a mut Vec<f32> },
 }
@@ -19,7 +20,7 @@ pub enum Goal<'a> {
 /// What a program makes of the logits.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Ending {
-    Draws(SamplerLayout),
+    Draws(SamplerLayout, Additions),
     Scores,
     Logits,
 }
@@ -57,7 +58,7 @@ impl Engine {
         let longest = requests.iter().map(|request| self.sequences[request.sequence].pages.len()).max().unwrap_or(1);
         let shape = Shape { tokens: bucket(count), tables: [rows, table_pages(longest)], wanted };
         let ending = match goal {
-            Goal::Draws => Ending::Draws(self.set_sampler(requests, rows)?),
+            Goal::Draws(demands) => Ending::Draws(self.set_sampler(requests, rows)?, self.set_demands(demands, rows)),
             Goal::Each { next, .. } => next.map_or(Ending::Logits, |_| Ending::Scores),
         };
         let key = (shape, ending);
@@ -70,16 +71,19 @@ impl Engine {
         let program = self.programs.get_mut(&key).expect("it was just put there");
         self.batch.fill(requests, &self.sequences, shape, wants_all);
         match goal {
-            Goal::Draws => {
-                reset(&mut self.draws, rows, Draw::default());
-                program.run(&self.batch.bytes(self.sampler.bytes()), &mut [cast_slice_mut(&mut self.draws)])?;
+            Goal::Draws(_) => {
+                reset(&mut self.draws, rows * (1 + self.alternatives), Draw::default());
+                let inputs = self.batch.bytes([self.sampler.bytes(), cast_slice(&self.masks)]);
+                let count = inputs.len() - usize::from(self.masks.is_empty());
+                program.run(&inputs[..count], &mut [cast_slice_mut(&mut self.draws)])?;
             }
             Goal::Each { next, values } => {
                 let (start, width) = (values.len(), next.map_or(self.decoder.config().vocabulary, |_| 1));
                 let mut next = next.unwrap_or_default().to_vec();
                 next.resize(wanted, 0);
                 values.resize(start + wanted * width, 0.0);
-                program.run(&self.batch.bytes(cast_slice(&next)), &mut [cast_slice_mut(&mut values[start..])])?;
+                let [inputs @ .., _] = self.batch.bytes([cast_slice(&next), &[]]);
+                program.run(&inputs, &mut [cast_slice_mut(&mut values[start..])])?;
                 values.truncate(start + count * width);
             }
         }
@@ -101,14 +105,20 @@ impl Engine {
     pub(super) fn graph(&self, shape: Shape, ending: &Ending, pools: &[Tensor]) -> Result<(Vec<Tensor>, Tensor)> {
         let (inputs, logits) = shape.graph(&self.decoder, pools)?;
         let last = match ending {
-            Ending::Draws(_) => self.sampler.placeholder(),
+            Ending::Draws(..) => self.sampler.placeholder(),
             _ => Tensor::placeholder(DType::U32, [shape.wanted, 1]),
         };
+        let masks =
+            matches!(ending, Ending::Draws(_, Additions { has_masks: true, .. })).then(|| demands::masks_for(&logits));
+        let logits = masks.iter().fold(logits, |logits, masks| demands::masked(&logits, masks));
         let output = match ending {
-            Ending::Draws(_) => self.sampler.draws_from(&logits, &last),
+            Ending::Draws(_, Additions { has_alternatives: true, .. }) => {
+                Tensor::concat(&[self.sampler.draws_from(&logits, &last), demands::likeliest(&logits)], 0)
+            }
+            Ending::Draws(..) => self.sampler.draws_from(&logits, &last),
             Ending::Scores => logits.gather(1, &last).squeeze(1) - logits.logsumexp(1),
             Ending::Logits => logits,
         };
-        Ok((inputs.into_iter().chain([last]).collect(), output))
+        Ok((inputs.into_iter().chain([last]).chain(masks).collect(), output))
     }
 }

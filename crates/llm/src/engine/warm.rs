@@ -7,6 +7,7 @@ use tilewright_tensor::{Program, SamplerRow, Sampling, Tensor};
 
 use super::batch::{Shape, bucket, table_pages};
 use super::cache::pool_shape;
+use super::demands::Additions;
 use super::pages::PAGE;
 use super::run::Ending;
 use super::{Engine, FIRST_PAGES};
@@ -22,7 +23,7 @@ impl Engine {
         for rows in buckets(sequences) {
             self.sampler.set((0..rows).map(|_| SamplerRow { sampling, prompt: &[], answer: &[], stream: 0 }))?;
             for pages in BTreeSet::from_iter((1..=self.context.div_ceil(PAGE)).map(table_pages)) {
-                let ending = Ending::Draws(self.sampler.layout());
+                let ending = Ending::Draws(self.sampler.layout(), Additions::default());
                 let graph =
                     |&tokens| self.graph(Shape { tokens, tables: [rows, pages], wanted: rows }, &ending, &pools);
                 self.compile(&buckets(sequences * self.context).range(rows..).map(graph).collect::<Result<Vec<_>>>()?)?;

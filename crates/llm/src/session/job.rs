@@ -2,7 +2,8 @@
 
 use tilewright_tensor::{Draw, ensure};
 
-use super::{Event, Ticket};
+use super::{Event, Extras, Ticket};
+use crate::engine::Demands;
 use crate::text::TextStream;
 use crate::{Completion, Finish, Model, Prompt, Request, Result, Sampling, Settings};
 
@@ -16,12 +17,27 @@ pub struct Job {
     sampling: Sampling,
     stream: TextStream,
     logprobs: Vec<f32>,
+    extras: Extras,
+    /// What the engine is asked of the next draw.
+    pub demands: Demands,
 }
 
 impl Job {
-    pub fn new(ticket: Ticket, model: &Model, prompt: &Prompt, settings: &Settings, context: usize) -> Result<Job> {
+    pub fn new(
+        ticket: Ticket,
+        model: &Model,
+        prompt: &Prompt,
+        settings: &Settings,
+        mut extras: Extras,
+        context: usize,
+    ) -> Result<Job> {
         settings.sampling.check(model.decoder().config().vocabulary)?;
+        let (count, most) = (extras.alternatives, Extras::MAX_ALTERNATIVES);
+        ensure!(count <= most, "a token comes with at most {most} alternatives, not {count}");
+        let allowed = extras.constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
         Ok(Job {
+            demands: Demands { allowed, wants_alternatives: count > 0 },
+            extras,
             ticket,
             tokens: prompt.ids().into(),
             prompt_len: prompt.ids().len(),
@@ -52,21 +68,28 @@ impl Job {
     }
 
     /// Adds the token that was drawn after all it has.
-    pub fn accept(&mut self, draw: Draw, model: &Model) -> Result<Event> {
+    pub fn accept(&mut self, draw: Draw, likeliest: &[Draw], model: &Model) -> Result<Event> {
         ensure!(
             !draw.log_probability.is_nan(),
             "the model's output is not a number: its weights are damaged, or overflow this precision"
         );
         self.tokens.push(draw.token);
         self.logprobs.push(draw.log_probability);
-        let is_end = model.decoder().config().end_tokens.contains(&draw.token) || model.tokenizer().is_end(draw.token);
+        let is_end =
+            model.decoder().config().end_tokens.contains(&draw.token) || model.tokenizer().ends().contains(&draw.token);
         let mut text = if is_end { String::new() } else { self.stream.push(draw.token)?.to_owned() };
         let is_over = is_end || self.stream.is_stopped || self.is_full();
         if is_over {
             text += self.stream.flush(model.tokenizer())?;
         }
         let reason = if is_end || self.stream.is_stopped { Finish::Stop } else { Finish::Length };
-        Ok(Event { token: Some(draw), text, completion: is_over.then(|| self.completion(reason)) })
+        if let Some(constraint) = self.extras.constraint.as_mut().filter(|_| !is_over) {
+            constraint.accept(draw.token)?;
+            self.demands.allowed = Some(constraint.allowed()?);
+        }
+        let possible = likeliest.iter().filter(|other| other.log_probability > f32::NEG_INFINITY);
+        let alternatives = possible.take(self.extras.alternatives).copied().collect();
+        Ok(Event { token: Some(draw), alternatives, text, completion: is_over.then(|| self.completion(reason)) })
     }
 
     pub fn completion(&self, finish_reason: Finish) -> Completion {
@@ -80,6 +103,7 @@ impl Job {
 
     /// Ends it with no further token.
     pub fn end(&self, reason: Finish) -> (Ticket, Result<Event>) {
-        (self.ticket, Ok(Event { token: None, text: String::new(), completion: Some(self.completion(reason)) }))
+        let completion = Some(self.completion(reason));
+        (self.ticket, Ok(Event { token: None, alternatives: Vec::new(), text: String::new(), completion }))
     }
 }

@@ -22,10 +22,34 @@ pub struct Ticket(u64);
 pub struct Event {
     /// The token drawn, unless the answer ended without one.
     pub token: Option<Draw>,
+    /// The likeliest tokens in its place, as many as [`Extras::alternatives`], the likeliest first.
+    pub alternatives: Vec<Draw>,
     /// The text that is now certain, in whole characters. It may be empty.
     pub text: String,
     /// The whole answer, in its last event.
     pub completion: Option<Completion>,
+}
+
+/// Limits the tokens of one answer, as a grammar does. Log-probabilities are then among the tokens that it allows.
+pub trait Constraint: Send {
+    /// A bit for each token that may come next: token `t` is bit `t % 32` of word `t / 32`. At least one is set.
+    fn allowed(&mut self) -> Result<Vec<u32>>;
+    /// Hears which token was drawn, unless the answer ends with it.
+    fn accept(&mut self, token: u32) -> Result<()>;
+}
+
+/// What a request can ask for beyond its [`Settings`].
+#[derive(Default)]
+pub struct Extras {
+    /// Which tokens may be drawn.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// How many of the likeliest tokens each [`Event`] lists.
+    pub alternatives: usize,
+}
+
+impl Extras {
+    /// The most [alternatives](Extras::alternatives).
+    pub const MAX_ALTERNATIVES: usize = 20;
 }
 
 /// Ends a session's requests from any thread, or from a signal's handler.
@@ -66,6 +90,7 @@ pub struct Session {
     free: Vec<usize>,
     /// Memory ran out, so nothing starts until something ends.
     is_crowded: bool,
+    chunk: usize,
     tickets: u64,
     reused: usize,
     canceller: Canceller,
@@ -83,6 +108,7 @@ impl Session {
             running: Vec::new(),
             free: (0..sequences).rev().collect(),
             is_crowded: false,
+            chunk: Engine::MAX_STEP,
             tickets: 0,
             reused: 0,
             canceller: Canceller::default(),
@@ -97,6 +123,16 @@ impl Session {
     /// See [`Engine::fix_capacity`]. When the cache is full, the youngest request waits for room and then goes on.
     pub fn fix_capacity(&mut self, tokens: usize) -> Result<()> {
         self.engine.fix_capacity(tokens)
+    }
+
+    /// While any answer is being drawn, a step takes at most this many tokens of prompts, so that it stays short.
+    pub fn set_chunk(&mut self, tokens: usize) {
+        self.chunk = tokens.clamp(1, Engine::MAX_STEP);
+    }
+
+    /// How many requests have begun and not ended.
+    pub fn running(&self) -> usize {
+        self.running.len()
     }
 
     /// How many requests have not ended.
@@ -121,6 +157,11 @@ impl Session {
 
     /// Checks a request and puts it in the queue.
     pub fn submit(&mut self, prompt: &Prompt, settings: &Settings) -> Result<Ticket> {
+        self.submit_with(prompt, settings, Extras::default())
+    }
+
+    /// The same, with a constraint or alternatives.
+    pub fn submit_with(&mut self, prompt: &Prompt, settings: &Settings, extras: Extras) -> Result<Ticket> {
         let (tokens, context) = (prompt.ids().len(), self.context.min(settings.context.unwrap_or(usize::MAX)));
         if tokens > context {
             return Err(Error::TooLong { tokens, context });
@@ -130,7 +171,7 @@ impl Session {
             self.canceller.0.store(false, Ordering::Relaxed);
         }
         self.tickets += 1;
-        self.waiting.push_back(Job::new(Ticket(self.tickets), &self.model, prompt, settings, context)?);
+        self.waiting.push_back(Job::new(Ticket(self.tickets), &self.model, prompt, settings, extras, context)?);
         Ok(Ticket(self.tickets))
     }
 
@@ -154,9 +195,10 @@ impl Session {
             events.extend(self.waiting.drain(..).map(|job| job.end(Finish::Stop)));
         }
         self.admit(&mut events);
-        let requests = requests(&self.running, &self.engine);
+        let requests = requests(&self.running, &self.engine, self.room());
+        let demands = Vec::from_iter(self.running.iter().take(requests.len()).map(|(_, job)| &job.demands));
         if !requests.is_empty() {
-            match self.engine.step(&requests).map(<[Draw]>::to_vec) {
+            match self.engine.step_with(&requests, &demands).map(<[Draw]>::to_vec) {
                 Ok(draws) => self.accept(&draws, &mut events),
                 Err(error) => self.recover(error, &mut events),
             }
@@ -183,10 +225,20 @@ impl Session {
         }
     }
 
+    /// The tokens that the next step may take.
+    fn room(&self) -> usize {
+        let is_answering = |(sequence, job): &&(usize, Job)| self.engine.tokens(*sequence).len() >= job.prompt().len();
+        match self.running.iter().filter(is_answering).count() {
+            0 => Engine::MAX_STEP,
+            answers => (answers + self.chunk).min(Engine::MAX_STEP),
+        }
+    }
+
     /// Starts requests while the next step has room for them, and no sooner, so that they find more in the cache.
     fn admit(&mut self, events: &mut Events) {
         let mut tokens: usize = self.running.iter().map(|(at, job)| job.len() - self.engine.tokens(*at).len()).sum();
-        while tokens < Engine::MAX_STEP
+        let room = self.room();
+        while tokens < room
             && !self.is_crowded
             && let Some(&sequence) = self.free.last()
             && let Some(job) = self.waiting.pop_front()
@@ -209,11 +261,11 @@ impl Session {
     /// Gives each job that has fed all its tokens the next one.
     fn accept(&mut self, draws: &[Draw], events: &mut Events) {
         let mut index = 0;
-        for &draw in draws {
+        for (row, &draw) in draws.iter().enumerate() {
             let (sequence, job) = &mut self.running[index];
             index += 1;
             if self.engine.tokens(*sequence).len() == job.len() {
-                let event = job.accept(draw, &self.model);
+                let event = job.accept(draw, self.engine.alternatives(row), &self.model);
                 let goes_on = event.as_ref().is_ok_and(|event| event.completion.is_none());
                 events.push((job.ticket, event));
                 if !goes_on {
@@ -250,8 +302,7 @@ impl Session {
 }
 
 /// What the oldest jobs have yet to feed, as far as one step takes it.
-fn requests<'a>(running: &'a [(usize, Job)], engine: &Engine) -> Vec<Request<'a>> {
-    let mut room = Engine::MAX_STEP;
+fn requests<'a>(running: &'a [(usize, Job)], engine: &Engine, mut room: usize) -> Vec<Request<'a>> {
     let requests = running.iter().map_while(|(sequence, job)| {
         let request = (room > 0).then(|| job.request(*sequence, engine.tokens(*sequence).len(), room))?;
         room -= request.tokens.len();

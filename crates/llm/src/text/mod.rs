@@ -78,6 +78,15 @@ fn refused(error: tokenizers::Error) -> Error {
     Error::Text(format!("the tokenizer failed: {error}"))
 }
 
+/// Byte-level vocabularies spell a byte as itself if it prints, and the others as the characters from 256 on.
+fn spelled_byte(letter: char) -> Option<u8> {
+    let prints = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(prints),
+        Err(_) => (0..=255).filter(|byte| !prints(byte)).nth(letter as usize - 256),
+    }
+}
+
 impl Tokenizer {
     /// Reads them from a model folder or a GGUF file.
     pub fn load(model: &Path) -> Result<Tokenizer> {
@@ -154,8 +163,25 @@ impl Tokenizer {
         self.inner.decode(ids, &DecodeOptions::default()).map_err(refused)
     }
 
-    pub(crate) fn is_end(&self, id: u32) -> bool {
-        self.ends.contains(&id)
+    /// The bytes that a token adds in the middle of a text, which may be part of a character. A special token has none.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        // A text's first token may lose its space, and its second does not.
+        let [once, twice] = [&[id][..], &[id, id]].map(|ids| self.decode(ids).unwrap_or_default());
+        if !once.contains(char::REPLACEMENT_CHARACTER) {
+            return twice.strip_prefix(&once).unwrap_or(&once).into();
+        }
+        let name = self.token_name(id).unwrap_or_default();
+        let byte = name.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+        byte.map(|byte| vec![byte]).or_else(|| name.chars().map(spelled_byte).collect()).unwrap_or(once.into())
+    }
+
+    /// A token as its vocabulary spells it.
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    pub(crate) fn ends(&self) -> &[u32] {
+        &self.ends
     }
 
     fn ids(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {

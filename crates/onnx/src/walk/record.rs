@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
+use tilewright_tensor::select::Choice;
 use tilewright_tensor::{Device, Memory, Plan, Result, Segment, Tape, Tensor, plan};
 
 use super::Walk;
@@ -26,6 +27,8 @@ const MAX_KEY: usize = 4096;
 pub struct Planned {
     /// Where it runs.
     pub device: Device,
+    /// The predicted costs behind that, if `auto` chose.
+    pub choice: Option<Choice>,
     /// Its fused steps.
     pub plan: Plan,
     /// Why it ends where it does.
@@ -140,7 +143,7 @@ impl<'a> Recorder<'a> {
     /// Refuses an input with an index outside its table, unless looking would mean waiting for a GPU.
     fn check_indices(&self, input: usize, length: usize) -> Result<()> {
         let (tensor, length) = (&self.inputs[input].array()?.tensor, length as i64);
-        if tensor.device().is_some_and(|device| device.name() != "cpu") {
+        if tensor.device().is_some_and(|device| device.is_gpu()) {
             return Ok(());
         }
         let Some(index) = integers(tensor)?.into_iter().find(|index| !(-length..length).contains(index)) else {
@@ -165,10 +168,11 @@ impl<'a> Recorder<'a> {
     ) -> Result<Option<Segment>> {
         tensors.retain(|tensor| self.tape.number(tensor).is_none());
         let pending = Vec::from_iter(tensors.iter().map(|tensor| Tensor::clone(tensor)));
-        if let Some(log) = self.log.as_mut().filter(|_| !pending.is_empty()) {
-            log.push(Planned { device: device.clone(), plan: plan(&Vec::from_iter(&pending))?, reason: why() });
-        }
         let segment = (self.passed == self.history.len()).then(|| self.tape.compile(device, &pending)).transpose()?;
+        if let (Some(log), Some(segment), false) = (&mut self.log, &segment, pending.is_empty()) {
+            let (device, choice) = (segment.device().clone(), segment.choice().cloned());
+            log.push(Planned { device, choice, plan: plan(&Vec::from_iter(&pending))?, reason: why() });
+        }
         tensors.iter_mut().for_each(|tensor| **tensor = self.tape.stand_in(tensor));
         Ok(segment)
     }

@@ -69,7 +69,13 @@ impl Tensor {
     /// A tensor of these little-endian elements, in row-major order.
     #[track_caller]
     pub fn from_bytes(dtype: DType, shape: impl Into<Vec<usize>>, bytes: Vec<u8>) -> Tensor {
-        Tensor::attempt(|| Tensor::over(Type::new(dtype, shape)?, Arc::new(bytes)))
+        Tensor::from_shared(dtype, shape, Arc::new(bytes))
+    }
+
+    /// The same over bytes that others hold too, such as an `Arc<Vec<f32>>`. The CPU reads them where they are.
+    #[track_caller]
+    pub fn from_shared(dtype: DType, shape: impl Into<Vec<usize>>, bytes: Arc<dyn HostBytes>) -> Tensor {
+        Tensor::attempt(|| Tensor::over(Type::new(dtype, shape)?, bytes))
     }
 
     fn over(ty: Type, host: Arc<dyn HostBytes>) -> Result<Tensor> {

@@ -74,9 +74,10 @@ impl<F: 'static> Kernel<F> {
     where
         F: Function<P::Outputs, A>,
     {
+        let device = device.concrete();
         if tensors(arguments.values().as_ref()).any(Tensor::is_pending) {
             let results = self.call(outputs, arguments);
-            return device.start(&Vec::from_iter(results.list()), Fusion::On).map(|()| results);
+            return device.start(&Vec::from_iter(results.list()), Fusion::On).map(|_| results);
         }
         let values = arguments.values();
         let values = values.as_ref();

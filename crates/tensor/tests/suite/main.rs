@@ -20,6 +20,7 @@ mod packed;
 mod random_graphs;
 mod random_products;
 mod sampling;
+mod selector;
 mod tiles;
 mod torch_images;
 mod variants;

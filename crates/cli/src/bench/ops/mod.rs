@@ -83,7 +83,7 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
         let names: Vec<_> = cases.iter().map(|case| &*case.name).collect();
         return if options.json { write_json(out, &names) } else { Ok(writeln!(out, "{}", names.join("\n"))?) };
     }
-    let rows = time_each(arguments, &cases, &options.open(options.device)?, options, out)?;
+    let rows = time_each(arguments, &cases, &options.open_fastest()?, options, out)?;
     if options.json {
         write_json(out, &rows)?;
     }

@@ -88,7 +88,7 @@ macro_rules! specialised {
 #[inline(always)]
 fn chunk<S: Simd>(simd: S, dtype: DType, bytes: &[u8]) -> f32x16<S> {
     let mut words = [0; CHUNK];
-    decode(Isa(simd.level()), dtype, &bytes[..CHUNK * dtype.size()], &mut words);
+    decode(Isa(simd.level(), false), dtype, &bytes[..CHUNK * dtype.size()], &mut words);
     f32x16::load_array_ref(simd, &bytemuck::cast(words))
 }
 

@@ -142,11 +142,7 @@ pub fn widen<S: Simd>(simd: S, dtype: DType, stored: &[u8]) -> S::f32s {
     // Arrays of bytes would be loaded a byte at a time.
     let _start = stored[..S::f32s::LEN * dtype.size()].as_ptr();
     if dtype == DType::F32 {
-        on_x86!(
-            simd,
-            same(_mm512_loadu_ps(_start.cast())),
-            same(_mm256_loadu_ps(_start.cast()))
-        );
+        on_x86!(simd, same(_mm512_loadu_ps(_start.cast())), same(_mm256_loadu_ps(_start.cast())));
     } else if dtype == DType::BF16 {
         on_x86!(
             simd,
@@ -161,7 +157,12 @@ pub fn widen<S: Simd>(simd: S, dtype: DType, stored: &[u8]) -> S::f32s {
         );
         on_arm!(simd, same(crate::neon::widen(same(vld1_u8(_start)))));
     } else if dtype == DType::I8 {
-        on_arm!(simd, same(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(same(vdup_n_u32(_start.cast::<u32>().read_unaligned()))))))));
+        on_arm!(
+            simd,
+            same(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(same(vdup_n_u32(
+                _start.cast::<u32>().read_unaligned()
+            )))))))
+        );
         on_x86!(
             simd,
             same(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(_start.cast())))),
