@@ -2,8 +2,8 @@
 
     torch_models.py CONTEXT JOB...     prints each job's eager and compiled µs as JSON
 
-A job is NAME:BATCH, or NAME:BATCH:q4_k for PyTorch's own 4-bit kernel at the same 4.5 bits a weight. A decoder's name is
-its folder under models/; it has one matrix for queries, keys and values, and a static cache. Weights are random.
+A job is NAME:BATCH, or NAME:BATCH:q4_k for PyTorch's own 4-bit kernel at the same 4.5 bits a weight. A decoder's name
+is its folder under models/; it has one matrix for queries, keys and values, and a static cache. Weights are random.
 """
 
 import json

@@ -32,7 +32,9 @@ def cluster() -> Iterator[None]:
         cluster.shutdown()
 
 
-def compare(kind: Callable[..., Stage], options: dict[str, Any], columns: Batch, killed: Path | None = None) -> list[Any]:
+def compare(
+    kind: Callable[..., Stage], options: dict[str, Any], columns: Batch, killed: Path | None = None
+) -> list[Any]:
     """Runs a job in this process and on the cluster, where one worker dies in its second batch if `killed` is given."""
 
     class Worker:

@@ -1,6 +1,6 @@
 """Times ONNX files on the CPU in f32, beside ONNX Runtime and OpenVINO, and prints the table of docs/performance.md.
 
-onnx_models.py BINARY MODEL.onnx[:SHAPE] ...
+onnx_cpu.py BINARY MODEL.onnx[:SHAPE] ...
 
 SHAPE, such as 32x128, is that of every input, where the file leaves sizes open. All sides get the same random inputs,
 each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
