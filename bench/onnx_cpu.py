@@ -4,11 +4,14 @@ onnx_cpu.py BINARY MODEL.onnx[:SHAPE] ...
 
 SHAPE, such as 32x128, is that of every input, where the file leaves sizes open. All sides get the same random inputs,
 each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
+Tilewright is timed as the command and as the Python package. A SHAPE such as 1x5-512 is a stream of random lengths,
+each run once, whose mean counts; the command has no such mode.
 """
 
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,8 +25,8 @@ import numpy as np
 from tables import table
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
-PEERS = ["ONNX Runtime", "OpenVINO"]
-SECONDS = 1.0
+SIDES = ["ONNX Runtime", "OpenVINO", "from Python"]
+SECONDS, STREAM = 1.0, 60
 Feeds = dict[str, Any]
 
 
@@ -39,6 +42,11 @@ def opened(peer: str, model: str, threads: int) -> Callable[[Feeds], object]:
     if peer == "ONNX Runtime":
         ready = session(model, threads)
         return lambda feeds: ready.run(None, feeds)
+    if peer == "from Python":
+        import tilewright
+
+        ours = tilewright.InferenceSession(model, device=tilewright.Device("cpu", threads))
+        return lambda feeds: ours.run(None, feeds)
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
@@ -46,10 +54,18 @@ def opened(peer: str, model: str, threads: int) -> Callable[[Feeds], object]:
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)
 
 
-def time_peer(peer: str, model: str, threads: str, *inputs: str) -> None:
-    """Prints the median in µs."""
+def time_peer(peer: str, model: str, threads: str, shortest: str, *inputs: str) -> None:
+    """Prints the median in µs, or a stream's mean."""
     feeds = {name: np.load(path) for name, path in (given.split("=", 1) for given in inputs)}
     run, times = opened(peer, model, int(threads)), list[float]()
+    if shortest:
+        run(feeds)
+        lengths = np.random.default_rng(0).integers(int(shortest), next(iter(feeds.values())).shape[-1] + 1, STREAM)
+        stream = [{name: values[..., :length].copy() for name, values in feeds.items()} for length in lengths]
+        start = time.perf_counter()
+        for each in stream:
+            run(each)
+        return print(1e6 * (time.perf_counter() - start) / STREAM)
     while sum(times[2:]) < SECONDS or len(times) < 7:
         start = time.perf_counter()
         run(feeds)
@@ -70,8 +86,9 @@ def output_of(*command: object) -> Any:
 
 def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]:
     model, _, shape = case.partition(":")
+    shortest = "".join(re.findall(r"(\d+)-", shape))
     reference = session(model, arguments.threads)
-    feeds = {port.name: made_up(port, shape) for port in reference.get_inputs()}
+    feeds = {port.name: made_up(port, re.sub(r"\d+-", "", shape)) for port in reference.get_inputs()}
     wanted = dict(zip((port.name for port in reference.get_outputs()), reference.run(None, feeds), strict=True))
     del reference
     inputs = []
@@ -85,13 +102,13 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
 
     turns = []
     for _ in range(arguments.rounds):
-        (ours,) = output_of(arguments.binary, "bench", *options, "--json")
         command = [sys.executable, __file__, "--peer"]
-        peers = [output_of(*command, peer, model, arguments.threads, *inputs) for peer in PEERS]
-        turns.append([*peers, ours["median_us"]])
-    *theirs, own = map(statistics.median, zip(*turns, strict=True))
-    name = f"{Path(model).stem} {shape}".strip()
-    return [name, *(f"{us / 1e3:,.2f}" for us in (*theirs, own)), f"{min(theirs) / own:.2f}×", f"{error:.1e}"]
+        turns.append([output_of(*command, side, model, arguments.threads, shortest, *inputs) for side in SIDES])
+        if not shortest:
+            turns[-1].append(output_of(arguments.binary, "bench", *options, "--json")[0]["median_us"])
+    times = list(map(statistics.median, zip(*turns, strict=True)))
+    cells = [f"{us / 1e3:,.2f}" for us in times] + [""] * bool(shortest)
+    return [f"{Path(model).stem} {shape}".strip(), *cells, f"{min(times[:2]) / times[-1]:.2f}×", f"{error:.1e}"]
 
 
 def main() -> None:
@@ -103,7 +120,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(case, arguments, Path(folder)) for case in arguments.cases]
-    table("ONNX models, ms", ["model", *PEERS, "Tilewright", "ratio", "error"], rows)
+    table("ONNX models, ms", ["model", *SIDES, "command", "ratio", "error"], rows)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
-"""Microseconds for calls from Python, which the tensor crate's example `overhead` times in Rust.
-
-python_calls.py [MODEL.onnx NAME=1x16 ...]   with a model, also Tilewright against ONNX Runtime, taking turns
-"""
+"""Microseconds for calls from Python, which the tensor crate's example `overhead` times in Rust."""
 
 import statistics
-import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +17,7 @@ def medians(calls: dict[str, Callable[[], object]], number: int) -> None:
         print(f"{name:32} {statistics.median(times):10.2f}")
 
 
-def sessions(model: str | bytes, feed: dict[str, object]) -> dict[str, Callable[[], object]]:
+def sessions(model: bytes, feed: dict[str, object]) -> dict[str, Callable[[], object]]:
     ours, theirs = tw.InferenceSession(model, device="cpu"), onnxruntime.InferenceSession(model)
     for got, want in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
         assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
@@ -32,16 +28,6 @@ def sessions(model: str | bytes, feed: dict[str, object]) -> dict[str, Callable[
 
 
 def main() -> None:
-    if len(sys.argv) > 1:
-        shapes = {
-            name: [int(size) for size in sizes.split("x")] for name, sizes in (one.split("=") for one in sys.argv[2:])
-        }
-        random, ports = np.random.default_rng(0), tw.InferenceSession(sys.argv[1]).get_inputs()
-        feed: dict[str, object] = {}
-        for port in ports:
-            shape = shapes.get(port.name) or next(iter(shapes.values()))
-            feed[port.name] = random.random(shape, np.float32) if "float" in port.type else np.ones(shape, np.int64)
-        return medians(sessions(sys.argv[1], feed), 5)
     cpu, array = tw.Device("cpu"), np.ones([1, 64], np.float32)
     x = tw.Tensor(array).to(cpu)
     double: Callable[[tw.Tensor], tw.Tensor] = tw.compile(lambda x: x + x)
