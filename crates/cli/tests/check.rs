@@ -35,7 +35,7 @@ fn the_cpu_passes() {
 fn a_setting_forces_each_instruction_set() {
     for isa in tilewright::Isa::available().iter().map(ToString::to_string) {
         let report = report(
-            &["--device=cpu", "--no-speed", "--only=Q"],
+            &["--device=cpu", "--no-speed", "--only=by q4"],
             &[("TILEWRIGHT_ISA", &isa.replace('-', "").to_lowercase())],
         );
         assert!(report["description"].as_str().unwrap().ends_with(&isa), "{report}");

@@ -115,6 +115,9 @@ impl Device {
     }
 
     fn compute(&self, trace: &Trace, outputs: &[&Tensor], fusion: Fusion) -> Result<Cow<'_, Device>> {
+        if let Some((node, _)) = trace.inputs().find(|(node, _)| matches!(*node.source.lock(), Source::Placeholder)) {
+            return Err(no_value(&node.ty));
+        }
         let Placement { device, executable, .. } = self.place(trace, fusion, Usage::Now)?;
         for (tensor, buffer) in outputs.iter().zip(executable.run(&device.buffers(trace.inputs())?, &[])?) {
             tensor.node()?.settle(&device, buffer);
