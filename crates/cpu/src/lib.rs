@@ -69,7 +69,7 @@ impl Backend for Cpu {
 
     /// What the system can give, swap included, within the limit of a container.
     fn free_memory(&self) -> Option<usize> {
-        let mut system = sysinfo::System::new();
+        let mut system = sysinfo::System::new().ok()?;
         system.refresh_memory();
         // A container's own count of free memory leaves out cached files, which give way.
         let allowed = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));

@@ -120,5 +120,5 @@ fn resume(client: &Client, commit: &str, file: &str, path: &Path, on_progress: &
     }
     on_progress(Progress { file, done, total: download.total });
     partial.sync_all().map_err(at(path))?;
-    Ok(format!("{:x}", hash.finalize()))
+    Ok(base16ct::lower::encode_string(&hash.finalize()))
 }

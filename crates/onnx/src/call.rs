@@ -32,7 +32,7 @@ impl Context {
 /// `call[i]` is the tensor of an input that the operator requires. Attributes are read through the node.
 pub struct Call<'a> {
     pub node: &'a Node,
-    pub inputs: SmallVec<[Option<Array>; 4]>,
+    pub inputs: SmallVec<Option<Array>, 4>,
     pub context: &'a Context,
     /// For an operator that draws random numbers, two u32.
     pub key: Option<Tensor>,

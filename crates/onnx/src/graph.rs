@@ -29,11 +29,11 @@ pub struct Node {
     pub name: String,
     /// The version of its domain.
     pub opset: i64,
-    pub inputs: SmallVec<[Option<Id>; 3]>,
-    pub outputs: SmallVec<[Option<Id>; 1]>,
+    pub inputs: SmallVec<Option<Id>, 3>,
+    pub outputs: SmallVec<Option<Id>, 1>,
     pub attributes: Vec<(String, Attribute)>,
     /// The values that no later node reads.
-    pub drops: SmallVec<[Id; 2]>,
+    pub drops: SmallVec<Id, 2>,
     /// Weights in the form that its operator wants, which all plans share.
     pub prepared: OnceLock<Result<Tensor>>,
     /// A product's weight in half precision, if it fits.

@@ -125,7 +125,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     }
 
     fn run(&self, device: Option<Device>, arguments: &I) -> Result<O> {
-        let list: SmallVec<[&Tensor; 8]> = arguments.list().iter().collect();
+        let list: SmallVec<&Tensor, 8> = arguments.list().iter().collect();
         let behind = Trace::of(&list)?;
         if behind.inputs().any(|(node, _)| matches!(*node.source.lock(), Source::Placeholder)) {
             return Ok((self.function)(arguments));

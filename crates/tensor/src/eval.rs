@@ -13,7 +13,7 @@ use crate::tensor::{Node, Recipe, Source};
 use crate::trace::Trace;
 use crate::{Device, Element, Tensor};
 
-pub(crate) type Buffers = SmallVec<[Buffer; 8]>;
+pub(crate) type Buffers = SmallVec<Buffer, 8>;
 
 /// Computes the tensors that have no value yet, as one plan, and waits once. They keep their values.
 ///
@@ -29,7 +29,7 @@ pub(crate) type Buffers = SmallVec<[Buffer; 8]>;
 /// # Ok::<(), tilewright_tensor::Error>(())
 /// ```
 pub fn eval(tensors: &[&Tensor]) -> Result<()> {
-    let mut pending = SmallVec::<[&Tensor; 4]>::new();
+    let mut pending = SmallVec::<&Tensor, 4>::new();
     for &tensor in tensors {
         match &*tensor.node()?.source.lock() {
             Source::Pending(_) => pending.push(tensor),
@@ -101,7 +101,7 @@ impl Device {
 
     /// Starts whatever brings the tensors' values here, and returns the device to wait for.
     pub(crate) fn start(&self, tensors: &[&Tensor], fusion: Fusion) -> Result<Cow<'_, Device>> {
-        let mut pending = SmallVec::<[&Tensor; 4]>::new();
+        let mut pending = SmallVec::<&Tensor, 4>::new();
         for &tensor in tensors {
             let tensor = tensor.packed().map_or(tensor, |packed| &packed.words);
             let node = tensor.node()?;

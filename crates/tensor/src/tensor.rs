@@ -43,13 +43,13 @@ pub(crate) enum Recipe {
 
 pub(crate) enum Source {
     /// The operands of its recipe.
-    Pending(SmallVec<[(Arc<Node>, Role); 3]>),
+    Pending(SmallVec<(Arc<Node>, Role), 3>),
     /// Stands for an input of a [`crate::Program`] or of a compiled function.
     Placeholder,
     /// Not yet used on any device.
     Host(Arc<dyn HostBytes>),
     /// One copy for each device that has used it.
-    Placed(SmallVec<[(Device, Buffer); 1]>),
+    Placed(SmallVec<(Device, Buffer), 1>),
 }
 
 impl Source {
@@ -62,7 +62,7 @@ impl Source {
     }
 
     pub fn placed(device: &Device, buffer: Buffer) -> Source {
-        Source::Placed(SmallVec::from_buf([(device.clone(), buffer)]))
+        Source::Placed(SmallVec::from([(device.clone(), buffer)]))
     }
 }
 
@@ -200,7 +200,7 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Tensor {
         Tensor::attempt(|| {
-            let mut types = SmallVec::<[&Type; 4]>::new();
+            let mut types = SmallVec::<&Type, 4>::new();
             operands.iter().try_for_each(|operand| operand.node().map(|node| types.push(&node.ty)))?;
             Ok(Tensor::computed(op.infer(&types)?, Recipe::Op(op), Source::pending(operands)?))
         })

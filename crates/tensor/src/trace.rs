@@ -55,7 +55,7 @@ impl Trace {
         let (mut entries, mut ids) = (Vec::with_capacity(ROOM), Vec::with_capacity(2 * ROOM));
         let mut known = FxHashMap::<*const Node, NodeId>::with_capacity_and_hasher(ROOM, FxBuildHasher);
         // What is still to visit, and the ids that wait for the node that reads them.
-        let (mut visits, mut found) = (Vec::with_capacity(ROOM), SmallVec::<[NodeId; ROOM]>::new());
+        let (mut visits, mut found) = (Vec::with_capacity(ROOM), SmallVec::<NodeId, ROOM>::new());
         for (index, tensor) in feeds.iter().chain(outputs).enumerate() {
             let is_computed = index >= feeds.len() && tensor.role == Role::Weight && tensor.is_pending();
             visits.push(Visit::Enter(tensor.node()?.clone(), if is_computed { Role::Data } else { tensor.role }));

@@ -110,8 +110,8 @@ impl ReduceKernel {
     }
 
     /// The step's inputs, and after them the kept values that this task reads.
-    fn inputs(&self, task: usize, io: &Io) -> SmallVec<[Region; 32]> {
-        let (row_bytes, mut inputs) = (4 * self.lines.n, SmallVec::from_slice(&io.inputs));
+    fn inputs(&self, task: usize, io: &Io) -> SmallVec<Region, 32> {
+        let (row_bytes, mut inputs) = (4 * self.lines.n, SmallVec::from(&io.inputs[..]));
         if self.kept_rows() > 0 {
             let (first, rows) = if self.shares == 1 { (task, 1) } else { (0, self.rows()) };
             inputs.push(io.shared.part(self.kept_start() + first * row_bytes, rows * row_bytes));

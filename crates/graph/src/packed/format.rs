@@ -138,8 +138,8 @@ impl Block {
             (record.outer[which], record.scales[0][which]) = (own ^ (which as u32) << 15, own);
         }
         if let Some(nested) = self.nested {
-            for group in 0..layout.span() / layout.group {
-                record.scales[group] = nested(bytes, group).map(|multiple| (multiple as u8).into());
+            for (group, scales) in record.scales[..layout.span() / layout.group].iter_mut().enumerate() {
+                *scales = nested(bytes, group).map(|multiple| (multiple as u8).into());
             }
         }
         for (slab, quads) in record.quads[..layout.span() / 4].as_chunks_mut::<8>().0.iter_mut().enumerate() {

@@ -149,8 +149,8 @@ impl Layout {
             if self.is_nested() {
                 write(self.outer_line(which), 2, from.outer[which]);
             }
-            for group in 0..self.span() / self.group {
-                write(self.scale_line(which, group), self.scale.size(), from.scales[group][which]);
+            for (group, scales) in from.scales[..self.span() / self.group].iter().enumerate() {
+                write(self.scale_line(which, group), self.scale.size(), scales[which]);
             }
         }
         for (slab, quads) in from.quads[..self.span() / 4].as_chunks::<8>().0.iter().enumerate() {

@@ -92,7 +92,8 @@ impl fmt::Display for EntryKind {
 impl<'a> Key<'a> {
     pub fn new(kind: EntryKind, name: &str, key: &str, scope: &'a str) -> Self {
         let name: String = name.chars().take(48).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-        let hash = |text: &str, digits: usize| format!("{:.digits$x}", Sha256::digest(text));
+        let hash =
+            |text: &str, digits: usize| base16ct::lower::encode_string(&Sha256::digest(text))[..digits].to_owned();
         Key { file: format!("{name}-{}-{}.{kind}", hash(key, DIGITS[0]), hash(scope, DIGITS[1])), scope }
     }
 

@@ -83,7 +83,7 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
     environment.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| failure(error.to_string()))
     });
     Ok(environment)
 }

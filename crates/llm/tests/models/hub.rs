@@ -90,7 +90,14 @@ fn serve(mut stream: TcpStream, folder: &Path, state: &mut State) {
             .map(|name| json!({ "rfilename": if name.contains(".onnx") { format!("onnx/{name}") } else { name } }));
         (200, String::new(), json!({ "sha": "c0ffee", "siblings": Vec::from_iter(names) }).to_string().into_bytes())
     } else if path.starts_with(&format!("/{NAME}/resolve/c0ffee/")) {
-        (302, format!("location: /store{path}\r\nx-linked-etag: \"{:x}\"\r\n", Sha256::digest(file())), Vec::new())
+        (
+            302,
+            format!(
+                "location: /store{path}\r\nx-linked-etag: \"{}\"\r\n",
+                base16ct::lower::encode_string(&Sha256::digest(file()))
+            ),
+            Vec::new(),
+        )
     } else if !path.starts_with("/store/") {
         (401, String::new(), Vec::new())
     } else if fault == Fault::ErrorPage {

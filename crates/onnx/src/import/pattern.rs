@@ -26,7 +26,7 @@ pub enum Pattern {
 
 /// The value that each name in a pattern stands for.
 #[derive(Clone, Default)]
-pub struct Bindings(SmallVec<[(&'static str, Id); 8]>);
+pub struct Bindings(SmallVec<(&'static str, Id), 8>);
 
 impl Bindings {
     pub fn get(&self, name: &str) -> Option<Id> {

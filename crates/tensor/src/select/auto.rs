@@ -295,7 +295,7 @@ impl Auto {
     }
 
     /// The CPU's tiers, and the GPUs once the CPU has spent as long as looking for them takes.
-    fn candidates(&self, work: &Workload, on_cpu: f64, holder: Option<&Device>) -> Result<SmallVec<[Priced; 4]>> {
+    fn candidates(&self, work: &Workload, on_cpu: f64, holder: Option<&Device>) -> Result<SmallVec<Priced, 4>> {
         let machine = &self.shared.machine;
         let is_worth_it = || {
             let at_stake = if on_cpu > LEAST_LAUNCH { (on_cpu - LEAST_LAUNCH) * work.runs.max(1.0) } else { 0.0 };
@@ -344,7 +344,7 @@ impl Node {
 
     /// Counts a read, and says whether there were enough before it to expect more.
     fn is_read_again(&self) -> bool {
-        self.reads.fetch_update(Relaxed, Relaxed, |reads| (reads < REUSED).then_some(reads + 1)).is_err()
+        self.reads.try_update(Relaxed, Relaxed, |reads| (reads < REUSED).then_some(reads + 1)).is_err()
     }
 }
 

@@ -91,7 +91,7 @@ impl Machine {
     }
 
     /// The tiers, and then these GPUs.
-    pub fn priced(&self, gpus: impl Iterator<Item = Candidate>) -> Result<SmallVec<[Priced; 4]>> {
+    pub fn priced(&self, gpus: impl Iterator<Item = Candidate>) -> Result<SmallVec<Priced, 4>> {
         Ok(self.tiers()?.iter().copied().chain(gpus).map(Priced::from).collect())
     }
 

@@ -62,7 +62,7 @@ impl<F: 'static> Kernel<F> {
         let values = values.as_ref();
         let custom = self.custom(&outputs, &arguments, values);
         List::from_list(
-            results(&custom, outputs.list().len(), &SmallVec::<[_; 8]>::from_iter(tensors(values))).into_iter(),
+            results(&custom, outputs.list().len(), &SmallVec::<_, 8>::from_iter(tensors(values))).into_iter(),
         )
     }
 
@@ -172,7 +172,7 @@ impl<F: 'static> Kernel<F> {
 }
 
 #[track_caller]
-fn results(custom: &Result<Custom>, count: usize, inputs: &[&Tensor]) -> SmallVec<[Tensor; 4]> {
+fn results(custom: &Result<Custom>, count: usize, inputs: &[&Tensor]) -> SmallVec<Tensor, 4> {
     let mut results = SmallVec::new();
     for which in 0..count {
         results.push(Tensor::attempt(|| Ok(Tensor::apply(Op::Custom(custom.clone()?, which), inputs))));

@@ -11,15 +11,17 @@ use crate::{Tensor, Tensors};
 #[derive(Clone, Debug)]
 pub struct Partition {
     pub(super) dtype: DType,
-    pub(super) shape: SmallVec<[usize; 4]>,
-    pub(super) tile: SmallVec<[usize; 4]>,
+    pub(super) shape: SmallVec<usize, 4>,
+    pub(super) tile: SmallVec<usize, 4>,
 }
 
 /// Without a call, which would be much of a launch's lookup.
 #[inline]
-fn copied(sizes: &[usize]) -> SmallVec<[usize; 4]> {
-    let first = std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
-    if sizes.len() <= 4 { SmallVec::from_buf_and_len(first, sizes.len()) } else { SmallVec::from_slice(sizes) }
+fn copied(sizes: &[usize]) -> SmallVec<usize, 4> {
+    let first: [usize; 4] = std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
+    let mut copy = if sizes.len() <= 4 { SmallVec::from(first) } else { SmallVec::from(sizes) };
+    copy.truncate(sizes.len());
+    copy
 }
 
 impl Partition {

@@ -105,7 +105,7 @@ impl<'a> Source<'a> {
     }
 }
 
-type Sources<'a> = SmallVec<[Source<'a>; 64]>;
+type Sources<'a> = SmallVec<Source<'a>, 64>;
 
 impl Chain {
     /// Whether chains run on vectors of this many lanes. SSE has no fused multiply-add.

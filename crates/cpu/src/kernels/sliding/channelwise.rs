@@ -114,7 +114,7 @@ impl Method for Channelwise {
             (io.inputs[input].get(offset + first, (self.windows.taps.len() - 1) * pitch + width), pitch)
         });
         let tap = |tap: usize| (self.windows.taps[tap], tap * pitch);
-        let mut taps = SmallVec::<[Tap; 64]>::new();
+        let mut taps = SmallVec::<Tap, 64>::new();
         dispatch!(self.isa, simd => self.windows.visit(block.rows.clone(), #[inline(always)] |run| {
             taps.clear();
             match run.inside {

@@ -53,7 +53,7 @@ struct Finisher<'a> {
     io: &'a Io,
     scratch: &'a mut [u32],
     /// What it reads or writes for each window: the memory from the first window on, and the step to the next.
-    streams: SmallVec<[(&'a [u32], usize); 4]>,
+    streams: SmallVec<(&'a [u32], usize), 4>,
 }
 
 type Finish<'a, 'b> = &'a mut Finisher<'b>;

@@ -86,8 +86,8 @@ impl Windows {
 
     /// A window's origin, the length of the run that it starts, and whether all its taps are inside. If not, it lists
     /// those that are.
-    fn locate(&self, mut window: usize, inside: &mut SmallVec<[usize; 64]>) -> (usize, usize, bool) {
-        let (mut outputs, mut origin) = (SmallVec::<[usize; 4]>::new(), self.offset);
+    fn locate(&self, mut window: usize, inside: &mut SmallVec<usize, 64>) -> (usize, usize, bool) {
+        let (mut outputs, mut origin) = (SmallVec::<usize, 4>::new(), self.offset);
         for Axis { slide, stride, .. } in self.axes.iter().rev() {
             outputs.push(window % slide.outputs);
             origin = origin.wrapping_add(slide.position(window % slide.outputs, 0).wrapping_mul(*stride));

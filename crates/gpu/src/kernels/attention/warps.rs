@@ -18,10 +18,6 @@ use crate::kernels::{Frame, Recipe, Site, Sizes, softmax};
 const RUN: u32 = 8;
 const CHUNK: u32 = 4 * RUN;
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 pub struct Warps<'a> {
     layout: Layout<'a>,
     dim: u32,
@@ -168,9 +164,9 @@ impl<'a> Warps<'a> {
             let fetch = |start| self.fetch(f, cache, start, [first, end]);
             let step = |(): &(), start, fetched: &[_]| self.absorb(f, (start, fetched), &queries, &planes, &states);
             let (start, stride) = ((first / self.keys + turn) * self.keys, self.sharers * splits * self.keys);
-            if layout.stores_own || knob("Q_ALL", 0) == 1 {
+            if layout.stores_own {
                 // A lone token has few warps, so each keeps more loads in flight.
-                let ahead = if self.dim <= 128 { knob("Q_AHEAD", 2) as u32 } else { 1 };
+                let ahead = if self.dim <= 128 { 2 } else { 1 };
                 read_ahead([start, end], (stride, ahead), k.uint(u32::MAX), fetch, || (), step);
             } else {
                 k.repeat(start, end, stride, |start| step(&(), start, &fetch(start)));

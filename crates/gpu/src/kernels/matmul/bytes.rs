@@ -121,9 +121,9 @@ pub fn add_products<'k>(rows: &Rows<'k>, fetched: &[Val<'k>], x: &Rounded<'k>, s
         let dots = (0..parts).map(|part| {
             // For quads as they are, and for those that are raised by four bits.
             let mut dots = [totals[part] * integer(rows.offset().wrapping_neg()), integer(0)];
-            for quad in 8 / parts * part..8 / parts * (part + 1) {
+            for (quad, &bytes) in x.quads.iter().enumerate().skip(8 / parts * part).take(8 / parts) {
                 let (codes, raised) = rows.raised_quad(fetched, column, quad);
-                dots[raised as usize / 4] = codes.dot_bytes(x.quads[quad], dots[raised as usize / 4]);
+                dots[raised as usize / 4] = codes.dot_bytes(bytes, dots[raised as usize / 4]);
             }
             dots[0] + (dots[1] >> integer(4))
         });

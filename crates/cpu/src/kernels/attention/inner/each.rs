@@ -198,7 +198,7 @@ impl Workspace<'_> {
             specialised!(multiply(simd, count, keys, positions.clone(), turns, partial, &mut next_keys));
             let mut decays = [0.0; MAX_GROUP];
             for (((query, partial), scores), decay) in (first..end).zip(&*partial).zip(&mut *scores).zip(&mut decays) {
-                for (vectors, out) in partial.as_chunks().0.iter().zip(scores.chunks_exact_mut(8)) {
+                for (vectors, out) in partial.as_chunks().0.iter().zip(scores.as_chunks_mut::<8>().0) {
                     totals(simd, vectors).store_slice(out);
                 }
                 adjust(self.problem, scores, &self.rows[query * BLOCK..]);

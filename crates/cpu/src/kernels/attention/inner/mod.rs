@@ -293,7 +293,7 @@ impl<'a> Workspace<'a> {
         let len = positions.len();
         // What lies past them gets no weight, but NaN times zero is not zero.
         if self.is_across && !len.is_multiple_of(CHUNK) {
-            for chunk in self.cached.iter_mut().flat_map(|cached| cached.chunks_exact_mut(BLOCK * CHUNK)) {
+            for chunk in self.cached.iter_mut().flat_map(|cached| cached.as_chunks_mut::<{ BLOCK * CHUNK }>().0) {
                 chunk[len * CHUNK..len.next_multiple_of(CHUNK) * CHUNK].fill(0.0);
             }
         }
