@@ -122,7 +122,7 @@ def check_the_rest(client: Any) -> None:
     for encoding in (openai.omit, "float"):
         vectors = client.embeddings.create(model=EMBED, input=["Hello", QUESTION], encoding_format=encoding).data
         assert np.allclose(vectors[1].embedding, want, atol=1e-5)
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "context_length_exceeded"):
         client.embeddings.create(model=EMBED, input="word " * 1000)
     with pytest.raises(openai.BadRequestError, match="suffix"):
         client.completions.create(model="smol", prompt="a", suffix="b")

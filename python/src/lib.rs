@@ -24,4 +24,7 @@ mod _native {
     use crate::onnx::Onnx;
     #[pymodule_export]
     use crate::tensor::{PyTensor, concat, einsum, eval, from_dlpack, stack, where_};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -1,14 +1,13 @@
 """Tensor programs, ONNX models and language models, compiled whole for this machine's CPU or GPU."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import TypeVar, cast
 
 from ._language import Completion, LanguageModel, Settings
-from ._native import Compiled, Device, Embedder, Tensor, concat, einsum, eval, from_dlpack, stack, where
+from ._native import VERSION, Compiled, Device, Embedder, Tensor, concat, einsum, eval, from_dlpack, stack, where
 from .onnx import InferenceSession
 
-__version__ = version("tilewright")
+__version__ = VERSION
 __all__ = [
     "Completion",
     "Device",

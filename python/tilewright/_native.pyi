@@ -11,7 +11,10 @@ _Axis: TypeAlias = int | Sequence[int] | None
 _Index: TypeAlias = int | slice | EllipsisType | None
 _Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, bool, bool]
 
+VERSION: str
+
 __all__ = [
+    "VERSION",
     "Compiled",
     "Device",
     "Embedder",

@@ -1,9 +1,11 @@
-//! The instructions of Arm's NEON that portable vectors lack. Those that stable Rust has no name for are assembly.
+//! The instructions of Arm's NEON that portable vectors lack.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
 /// Adds to each lane the products of its four bytes of `a` and of `b`.
+///
+/// It is assembly, because the intrinsic is inlined only into functions that are compiled for the extension.
 ///
 /// # Safety
 /// `has_dot` holds only on a machine with the dot-product extension.
@@ -28,26 +30,22 @@ pub unsafe fn dot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t, has_dot: bool
 /// Four f16 as f32.
 #[inline(always)]
 pub fn widen(halves: uint16x4_t) -> float32x4_t {
-    let floats;
-    // SAFETY: every such machine has the instruction, which touches only registers.
-    unsafe { asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)) };
-    floats
+    // SAFETY: every such machine has NEON.
+    unsafe { vcvt_f32_f16(vreinterpret_f16_u16(halves)) }
 }
 
 /// Four bf16 as the bits of f32.
 #[inline(always)]
 pub fn widen_bf16(halves: uint16x4_t) -> uint32x4_t {
-    // SAFETY: every such machine has NEON.
+    // SAFETY: as above.
     unsafe { vshll_n_u16::<16>(halves) }
 }
 
 /// The nearest f16 to each of four floats.
 #[inline(always)]
 pub fn narrow(floats: float32x4_t) -> uint16x4_t {
-    let halves;
     // SAFETY: as above.
-    unsafe { asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) floats, options(pure, nomem, nostack)) };
-    halves
+    unsafe { vreinterpret_u16_f16(vcvt_f16_f32(floats)) }
 }
 
 /// Asks for a cache line.
