@@ -10,7 +10,6 @@ use tilewright_kernel::{Array, MatrixUnit, Val, Variable};
 
 use super::paged::{Cache, Layout};
 use crate::kernels::loader::{Loader, Team};
-use crate::kernels::tiles::ahead::read_ahead;
 use crate::kernels::tiles::fragment::values;
 use crate::kernels::{Frame, Recipe, Site, Sizes, softmax};
 
@@ -161,16 +160,11 @@ impl<'a> Warps<'a> {
                 )
             };
             let states = Vec::from_iter(queries.iter().map(start));
-            let fetch = |start| self.fetch(f, cache, start, [first, end]);
-            let step = |(): &(), start, fetched: &[_]| self.absorb(f, (start, fetched), &queries, &planes, &states);
+            let step = |start| self.absorb(f, (cache, start, [first, end]), &queries, &planes, &states);
             let (start, stride) = ((first / self.keys + turn) * self.keys, self.sharers * splits * self.keys);
-            if layout.stores_own {
-                // A lone token has few warps, so each keeps more loads in flight.
-                let ahead = if self.dim <= 128 { 2 } else { 1 };
-                read_ahead([start, end], (stride, ahead), k.uint(u32::MAX), fetch, || (), step);
-            } else {
-                k.repeat(start, end, stride, |start| step(&(), start, &fetch(start)));
-            }
+            // A lone token's first step stands outside the loop, so that its loads can move above the wait.
+            layout.stores_own.then(|| step(start));
+            k.repeat(start + if layout.stores_own { stride } else { 0 }, end, stride, step);
             self.finish(f, (table, split), (&queries, are_active), &states, |row| locate(row).1);
         };
         if self.tokens == 1 {
@@ -238,44 +232,36 @@ impl<'a> Warps<'a> {
             .collect()
     }
 
-    /// The thread's words for the positions from `start`: of each eighth key, and then of each of its values.
-    fn fetch<'k>(
-        &self,
-        f: &Frame<'k>,
-        cache: &Cache<'k>,
-        start: Val<'k>,
-        [first, end]: [Val<'k>; 2],
-    ) -> Vec<Vec<Val<'k>>> {
-        let (row, pair, [keys_at, values_at]) =
-            (f.k.thread() % 32 / 4, f.k.thread() % 4 * 2, self.layout.locate(cache, start, start.lt(end)));
-        let load = |at: Val<'k>, key: Val<'k>, count: u32| {
-            cache.pool.words(at + key * self.dim, count, (start + key).lt(end) & !(start + key).lt(first))
-        };
-        let keys = (0..self.keys).step_by(8).map(|eight| {
-            Vec::from_iter(self.depths(f).into_iter().flat_map(|depth| load(keys_at + depth, row + eight, RUN)))
-        });
-        let values = (0..self.keys).step_by(8).flat_map(|eight| [eight, eight + 1]).map(|more| {
-            let columns = (0..self.dim).step_by(8 * self.run as usize).map(|first| row * self.run + first);
-            Vec::from_iter(columns.flat_map(|column| load(values_at + column, pair + more, self.run)))
-        });
-        keys.chain(values).collect()
-    }
-
     /// Adds the positions from `start` to each query's maximum, total weight and weighted sums.
     fn absorb<'k>(
         &self,
         f: &Frame<'k>,
-        (start, fetched): (Val<'k>, &[Vec<Val<'k>>]),
+        (cache, start, [first, end]): (&Cache<'k>, Val<'k>, [Val<'k>; 2]),
         queries: &[Query<'k>],
         planes: &[Vec<Vec<Val<'k>>>],
         states: &[Vec<Variable<'k>>],
     ) {
-        let (k, dim, run, pair) = (f.k, self.dim, self.run as usize, f.k.thread() % 4 * 2);
-        let (keys, pairs) = fetched.split_at(self.keys as usize / 8);
+        let (k, dim, run) = (f.k, self.dim, self.run as usize);
+        let (row, pair, [keys_at, values_at]) =
+            (k.thread() % 32 / 4, k.thread() % 4 * 2, self.layout.locate(cache, start, start.lt(end)));
+        let load = |at: Val<'k>, key: Val<'k>, count: u32| {
+            cache.pool.words(at + key * dim, count, (start + key).lt(end) & !(start + key).lt(first))
+        };
+        let keys = (0..self.keys).step_by(8).map(|eight| {
+            Vec::from_iter(self.depths(f).into_iter().flat_map(|depth| load(keys_at + depth, row + eight, RUN)))
+        });
+        let keys = Vec::from_iter(keys);
         // For each pair of positions that is the thread's, all its columns.
-        let pairs = pairs.chunks(2).map(|pair| {
-            let words = pair[0].iter().zip(&pair[1]);
-            Vec::from_iter(words.flat_map(|(low, &high)| [0x5410, 0x7632].map(|names| low.pick_bytes(high, names))))
+        let pairs = (0..self.keys).step_by(8).map(|eight| {
+            let [low, high] = [0, 1].map(|more| {
+                let columns = (0..dim).step_by(8 * run).map(|first| row * self.run + first);
+                Vec::from_iter(columns.flat_map(|column| load(values_at + column, pair + (eight + more), self.run)))
+            });
+            Vec::from_iter(
+                low.into_iter()
+                    .zip(high)
+                    .flat_map(|(low, high)| [0x5410, 0x7632].map(|names| low.pick_bytes(high, names))),
+            )
         });
         let pairs = Vec::from_iter(pairs);
         // Four sums of a product whose left operand has, for each query and plane, a word for each of the right's.
