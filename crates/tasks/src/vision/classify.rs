@@ -43,6 +43,8 @@ struct Recipe {
     /// The scaled photo's height and width, or the least that they are if it keeps its shape.
     scaled: [usize; 2],
     keeps_shape: bool,
+    /// Where the cut starts, from half of the margin. `transformers` and torchvision differ by a pixel.
+    round: fn(f64) -> f64,
     filter: FilterType,
     /// Of values that go up to 1.
     mean: [f32; 3],
@@ -133,6 +135,7 @@ impl Recipe {
             size,
             scaled,
             keeps_shape: true,
+            round: f64::round_ties_even,
             filter,
             mean: [0.485, 0.456, 0.406],
             deviation: [0.229, 0.224, 0.225],
@@ -176,6 +179,7 @@ impl Recipe {
         Ok(Recipe {
             scaled: if crop.is_some() && share.is_none() { resize } else { usual.scaled },
             keeps_shape: share.is_some() || crop.is_some() && config["size"]["height"].is_null(),
+            round: f64::floor,
             filter: if config["resample"] == 3 { FilterType::CatmullRom } else { usual.filter },
             mean: mean.map(|mean| mean / gain as f32),
             deviation: deviation.map(|deviation| deviation / gain as f32),
@@ -195,7 +199,7 @@ impl Recipe {
         let scaled =
             if self.keeps_shape { part.map(|side| side * self.scaled[tight] / part[tight]) } else { self.scaled };
         let photo = imageops::resize(&photo, scaled[1] as u32, scaled[0] as u32, self.filter);
-        let [top, left] = [0, 1].map(|axis| ((scaled[axis] - self.size[axis]) as f64 / 2.0).round_ties_even() as u32);
+        let [top, left] = [0, 1].map(|axis| (self.round)((scaled[axis] - self.size[axis]) as f64 / 2.0) as u32);
         imageops::crop_imm(&photo, left, top, self.size[1] as u32, self.size[0] as u32).to_image().into_raw()
     }
 }
