@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -39,10 +39,12 @@ async def events(port: int, body: dict[str, Any]) -> AsyncGenerator[bytes, None]
         writer.close()
 
 
-async def answer(port: int, prompt: list[int], tokens: int) -> tuple[float, int]:
+async def answer(port: int, prompt: list[int], tokens: int, banned: Sequence[int] = ()) -> tuple[float, int]:
     """The seconds to the first token, and the number of tokens."""
     start, first, last = time.perf_counter(), 0.0, b""
-    async for event in events(port, {"prompt": prompt, "max_tokens": tokens}):
+    async for event in events(
+        port, {"prompt": prompt, "max_tokens": tokens, "logit_bias": dict.fromkeys(banned, -100)}
+    ):
         first, last = first or time.perf_counter() - start, event
     return first, json.loads(last)["usage"]["completion_tokens"]
 
@@ -53,7 +55,10 @@ def new_prompt(tokens: int) -> list[int]:
 
 async def throughput(port: int, streams: int, arguments: argparse.Namespace) -> None:
     async def client(count: int) -> list[tuple[float, int]]:
-        return [await answer(port, new_prompt(arguments.prompt_tokens), arguments.max_tokens) for _ in range(count)]
+        return [
+            await answer(port, new_prompt(arguments.prompt_tokens), arguments.max_tokens, arguments.ban)
+            for _ in range(count)
+        ]
 
     await asyncio.gather(*(client(arguments.warmup) for _ in range(streams)))
     start = time.perf_counter()
@@ -62,6 +67,8 @@ async def throughput(port: int, streams: int, arguments: argparse.Namespace) -> 
     ]
     seconds, firsts = time.perf_counter() - start, sorted(first * 1e3 for first, _ in answers)
     tokens = sum(tokens for _, tokens in answers)
+    if tokens < len(answers) * arguments.max_tokens:
+        raise ValueError("some answers ended early; give the model's end tokens to --ban")
     row = {"streams": streams, "answers": len(answers), "tokens": tokens, "tokens_per_second": tokens / seconds}
     print(
         json.dumps(
@@ -119,6 +126,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--llama", action="store_true")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--ban", type=int, nargs="+", default=[], help="end tokens, so that answers are equally long")
     for name, default in [
         ("--prompt-tokens", 64),
         ("--max-tokens", 128),

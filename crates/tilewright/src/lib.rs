@@ -13,7 +13,8 @@
 //!
 //! The [`guide`] builds a small model and lists the operations. Language models are in [`llm`], behind the default feature of that name.
 
-#[doc = include_str!("../../../docs/tensors.md")]
+// Naming the guide as the readme puts it in a package.
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 pub mod guide {}
 
 #[cfg(doctest)]

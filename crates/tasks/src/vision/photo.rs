@@ -6,7 +6,7 @@ use std::path::Path;
 use image::codecs::jpeg::JpegEncoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
-use tilewright_tensor::ensure;
+use tilewright_tensor::{ensure, write_whole};
 
 use crate::{Error, Result};
 
@@ -114,12 +114,11 @@ impl Photo {
         Frame { pixels: self.0.as_raw(), width, height, stride: 3 * width }
     }
 
-    /// Writes it as a JPEG file.
+    /// Writes it as a JPEG file, whole or not at all.
     pub fn save_jpeg(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut bytes = Vec::new();
-        let encoded = JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY).encode_image(&self.0);
-        encoded.map_err(|error| Error::file(&path, error))?;
-        std::fs::write(&path, bytes).map_err(|error| Error::file(&path, error))
+        Ok(write_whole(path.as_ref(), |file| {
+            Ok(JpegEncoder::new_with_quality(file, JPEG_QUALITY).encode_image(&self.0)?)
+        })?)
     }
 }
 

@@ -6,15 +6,15 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tilewright_graph::{Error, Executable, Fusion, Limits, Result, Role, Tiling, Work};
+use tilewright_graph::{Executable, Fusion, Limits, Result, Role, Tiling, Work};
 use tilewright_kernel::DiskCache;
 
 use super::machine::{Gpu, LEAST_LAUNCH, Machine};
 use super::{Bytes, Candidate, Choice, Estimate, Policy, Priced, Selector, Target, Workload, estimates};
+use crate::Device;
 use crate::plans::{PlanMap, Planned};
 use crate::tensor::{Node, Source};
 use crate::trace::Trace;
-use crate::{Device, DeviceName, Tensor};
 
 /// From this footprint on, a GPU is asked how much memory it has left now.
 const LARGE_BYTES: f64 = (256 << 20) as f64;
@@ -23,12 +23,12 @@ const REUSED: u8 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Auto {
-    shared: Arc<Shared>,
-    policy: Policy,
-    runs: Option<f64>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) policy: Policy,
+    pub(super) runs: Option<f64>,
 }
 
-struct Shared {
+pub(super) struct Shared {
     machine: Machine,
     jobs: PlanMap<Arc<Job>>,
     /// The seconds that were lost so far by not paying for a setup. It is paid once they are as many as it takes.
@@ -76,83 +76,6 @@ pub(crate) struct Placement<'a> {
 }
 
 impl Device {
-    /// An `auto` device that runs work where this selector says, with its rates and its policy. A GPU is opened when it
-    /// is first chosen. `threads` is as for [`Device::open`].
-    pub fn choosing(selector: &Selector, threads: Option<usize>) -> Result<Device> {
-        Auto::open(Device::open(DeviceName::Cpu, threads)?, DiskCache::from_env(), Some(selector))
-    }
-
-    /// For `auto`, the same devices with the promise that each plan will run this many times, or that a language model
-    /// will take this many steps. Any other device is returned as it is.
-    pub fn expecting(&self, runs: u64) -> Device {
-        let expecting = |auto: &Auto| Device::from_auto(Auto { runs: Some(runs.max(1) as f64), ..auto.clone() });
-        self.auto().map_or_else(|| self.clone(), expecting)
-    }
-
-    /// The devices of `auto`, chosen among by another policy.
-    pub fn with_policy(&self, policy: Policy) -> Result<Device> {
-        policy.check()?;
-        Ok(Device::from_auto(Auto { policy, ..self.as_auto()?.clone() }))
-    }
-
-    /// The selector behind `auto`. This looks for a GPU, and measures whatever has no cached rates.
-    pub fn selector(&self) -> Result<Selector> {
-        let (auto, machine) = (self.as_auto()?, self.machine()?);
-        let gpus = machine.gpus(None).iter().map(Gpu::candidate);
-        Selector::new(Vec::from_iter(machine.tiers()?.iter().copied().chain(gpus)), auto.policy)
-    }
-
-    /// The device on which `auto` runs a target's work.
-    pub fn device_of(&self, target: Target) -> Result<Device> {
-        self.machine()?.device(target).cloned()
-    }
-
-    /// Where `auto` would evaluate tensors like these again and again, with their data where it is now, and why. Nothing
-    /// runs.
-    pub fn choose(&self, tensors: &[&Tensor]) -> Result<Choice> {
-        let placement = self.as_auto()?.place(&Trace::of(tensors)?, Fusion::On, Usage::Each)?;
-        Ok(*placement.choice.expect("auto weighs what is replayed"))
-    }
-
-    /// For `auto`, the CPU or the GPU that suits this work, which is then to stay there. Any other device is returned as
-    /// it is. [`Device::expecting`] overrides the work's own number of runs.
-    pub fn for_work(&self, work: &Workload) -> Result<Device> {
-        let Some(auto) = self.auto() else { return Ok(self.clone()) };
-        auto.for_work(&Workload { runs: auto.runs.unwrap_or(work.runs), ..*work }).cloned()
-    }
-
-    /// For `auto`, the device that is fastest at large work on data of its own; any other device itself. State, users'
-    /// kernels, counters and tuning choices belong to that device.
-    pub fn concrete(&self) -> &Device {
-        self.auto().map_or(self, Auto::main)
-    }
-
-    /// The CPU that goes with it: itself, that of `auto`, or else [`Device::cpu`].
-    pub fn host(&self) -> Result<Device> {
-        match self.auto() {
-            Some(auto) => Ok(auto.shared.machine.cpu.clone()),
-            None if self.is_gpu() => Device::cpu(),
-            None => Ok(self.clone()),
-        }
-    }
-
-    /// Whether large plans are likely to run on a GPU, so that weights are best laid out for one. For a few
-    /// [expected](Device::expecting) runs, no driver is started to find out.
-    pub fn expects_gpu(&self) -> bool {
-        let is_unknown = |auto: &Auto| auto.runs.is_some() && auto.shared.machine.known_gpus().is_none();
-        !self.auto().is_some_and(is_unknown) && self.concrete().is_gpu()
-    }
-
-    fn machine(&self) -> Result<&Machine> {
-        Ok(&self.as_auto()?.shared.machine)
-    }
-
-    fn as_auto(&self) -> Result<&Auto> {
-        let named =
-            || Error::Invalid(format!("{} was asked for by name, so it chooses nothing; open `auto`", self.name()));
-        self.auto().ok_or_else(named)
-    }
-
     /// Loads a trace's plan here, or for `auto` where it is best run.
     #[inline]
     pub(crate) fn place(&self, trace: &Trace, fusion: Fusion, usage: Usage) -> Result<Placement<'_>> {
@@ -188,22 +111,26 @@ impl Auto {
         }))
     }
 
-    fn main(&self) -> &Device {
+    pub(super) fn machine(&self) -> &Machine {
+        &self.shared.machine
+    }
+
+    pub(super) fn main(&self) -> &Device {
         let work = Workload { matmul: 1e12, steps: 1.0, ..Workload::default() }.repeated();
         self.shared.main.get_or_init(|| self.for_work(&work).unwrap_or(&self.shared.machine.cpu).clone())
     }
 
-    fn for_work(&self, work: &Workload) -> Result<&Device> {
+    pub(super) fn for_work(&self, work: &Workload) -> Result<&Device> {
         let machine = &self.shared.machine;
-        let tier = self.policy.best(estimates(&machine.priced(std::iter::empty())?, work), work.runs);
+        let tier = self.policy.best(&machine.priced(std::iter::empty())?, work, work.runs);
         let candidates = self.candidates(work, tier.run(), None)?;
-        Ok(match self.policy.best(estimates(&candidates, work), work.runs).target {
+        Ok(match self.policy.best(&candidates, work, work.runs).target {
             gpu @ Target::Gpu(_) => machine.device(gpu).unwrap_or(&machine.cpu),
             _ => &machine.cpu,
         })
     }
 
-    fn place(&self, trace: &Trace, fusion: Fusion, usage: Usage) -> Result<Placement<'_>> {
+    pub(super) fn place(&self, trace: &Trace, fusion: Fusion, usage: Usage) -> Result<Placement<'_>> {
         let (machine, job) = (&self.shared.machine, self.job(trace, fusion)?);
         let (is_now, is_plain) = (matches!(usage, Usage::Now), !job.has_state && !job.is_opaque);
         let is_small = || {
@@ -232,7 +159,7 @@ impl Auto {
             None => self.weigh(&job, &candidates, &mut work),
         };
         let choice = |target| {
-            let estimates = || estimates(&candidates, &work).collect();
+            let estimates = || estimates(&candidates, &work);
             (!is_now).then(|| Box::new(Choice { target, runs: work.runs, estimates: estimates() }))
         };
         let load = |device: &Device| device.plans().get(trace, fusion, device.backend(), Some(&job.planned));
@@ -278,7 +205,7 @@ impl Auto {
             work => matches!(work, Work::Custom(_)),
         });
         let work = Workload::of_plan(&planned.plan);
-        let tier = Policy::Fastest.best(estimates(&machine.priced(std::iter::empty())?, &work), f64::INFINITY);
+        let tier = Policy::Fastest.best(&machine.priced(std::iter::empty())?, &work, f64::INFINITY);
         let job = Arc::new(Job {
             tier: if is_opaque { Estimate { target: Target::Threads, ..tier } } else { tier },
             has_state: trace.inputs().any(|(_, role)| role == Role::State),
@@ -312,7 +239,7 @@ impl Auto {
     /// The best target for the expected runs, or the best in the long run once its setup has been earned.
     fn weigh(&self, job: &Job, candidates: &[Priced], work: &mut Workload) -> Target {
         let machine = &self.shared.machine;
-        let best = |work: &Workload, runs| self.policy.best(estimates(candidates, work), runs);
+        let best = |work: &Workload, runs| self.policy.best(candidates, work, runs);
         let lasting = best(work, f64::INFINITY);
         if work.runs == f64::INFINITY || lasting.setup == 0.0 {
             return lasting.target;

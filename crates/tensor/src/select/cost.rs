@@ -6,9 +6,9 @@ use super::{Candidate, Estimate, Link, Target, Workload};
 /// A candidate with the seconds that each unit of work takes, so that an estimate divides nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Priced {
-    candidate: Candidate,
-    arithmetic: [f64; 4],
-    memory: [f64; 3],
+    pub candidate: Candidate,
+    /// As in [`Demand::amounts`].
+    prices: [[f64; 2]; 4],
     link: Option<Toll>,
 }
 
@@ -24,68 +24,93 @@ impl From<Candidate> for Priced {
     fn from(candidate: Candidate) -> Priced {
         let rates = candidate.rates;
         let toll = |link: Link| Toll { latency: link.latency, up: link.upload.recip(), down: link.download.recip() };
-        Priced {
-            candidate,
-            arithmetic: [rates.elementwise, rates.functions, rates.matmul, rates.narrow_matmul].map(f64::recip),
-            memory: [rates.cache_read, rates.cache_write, rates.memory].map(f64::recip),
-            link: rates.link.map(toll),
+        let pairs = [
+            [rates.elementwise, rates.cache_read],
+            [rates.functions, rates.cache_write],
+            [rates.matmul, rates.memory],
+            [rates.narrow_matmul, f64::INFINITY],
+        ];
+        Priced { candidate, prices: pairs.map(|pair| pair.map(f64::recip)), link: rates.link.map(toll) }
+    }
+}
+
+/// What is the same in all of a workload's estimates.
+pub(super) struct Demand<'a> {
+    work: &'a Workload,
+    /// Each kind of arithmetic beside a kind of memory traffic, so that both are summed in one vector.
+    amounts: [[f64; 2]; 4],
+    further_steps: f64,
+    /// The GPU that has some of the data.
+    holder: Option<&'a Priced>,
+    /// The seconds on its link if the work runs elsewhere: in each run, and once.
+    leaving: [f64; 2],
+}
+
+impl<'a> Demand<'a> {
+    #[inline(always)]
+    pub fn new(all: &'a [Priced], work: &'a Workload) -> Self {
+        let holder = work.gpu.and_then(|name| all.iter().find(|one| one.candidate.target == Target::Gpu(name)));
+        let cached = if work.footprint > CACHE_BYTES { CACHE_BYTES / work.footprint } else { 1.0 };
+        let amounts = [
+            [work.elementwise, cached * work.read],
+            [work.functions, cached * work.written],
+            [work.matmul, (1.0 - cached) * (work.read + work.written)],
+            [work.narrow_matmul, 0.0],
+        ];
+        let leaving = holder.and_then(|holder| holder.link).map_or([0.0; 2], |toll| {
+            let back = if work.results_on_gpu { work.results } else { 0.0 };
+            [toll.seconds(back, work.inputs.on_gpu), toll.seconds(0.0, work.weights.on_gpu)]
+        });
+        Demand { work, amounts, further_steps: if work.steps > 1.0 { work.steps - 1.0 } else { 0.0 }, holder, leaving }
+    }
+
+    #[inline(always)]
+    pub fn on(&self, one: &Priced) -> Estimate {
+        let (Candidate { target, ref rates, is_started, .. }, work) = (one.candidate, self.work);
+        let is_holder = self.holder.is_some_and(|holder| std::ptr::eq(holder, one));
+        let (inputs, weights) = (work.inputs, work.weights);
+        let [transfer, once] = match (&one.link, is_holder) {
+            (None, false) => self.leaving,
+            (None, true) => [0.0; 2],
+            // What another GPU has, or is to get, passes through the host.
+            (Some(toll), false) => [
+                self.leaving[0] + toll.seconds(inputs.on_host + inputs.on_gpu, work.results),
+                self.leaving[1] + toll.seconds(weights.on_host + weights.on_gpu, 0.0),
+            ],
+            (Some(toll), true) => {
+                let back = if work.results_on_gpu { 0.0 } else { work.results };
+                [toll.seconds(inputs.on_host, back), toll.seconds(weights.on_host, 0.0)]
+            }
+        };
+        let term = |kind: usize, side: usize| self.amounts[kind][side] * one.prices[kind][side];
+        let [arithmetic, memory] = [0, 1].map(|side| (term(0, side) + term(1, side)) + (term(2, side) + term(3, side)));
+        Estimate {
+            target,
+            // Arithmetic and memory overlap.
+            compute: rates.launch
+                + self.further_steps * rates.step
+                + if memory > arithmetic { memory } else { arithmetic },
+            transfer,
+            setup: once + work.kernels * rates.compile + if is_started || is_holder { 0.0 } else { rates.start },
+            obstacle: if one.candidate.is_gpu() { one.obstacle(work, is_holder) } else { None },
         }
     }
 }
 
-#[inline(always)]
-pub(super) fn estimates(all: &[Priced], work: &Workload) -> impl Iterator<Item = Estimate> {
-    let holder = work.gpu.and_then(|name| all.iter().find(|one| one.candidate.target == Target::Gpu(name)));
-    let cached = if work.footprint > CACHE_BYTES { CACHE_BYTES / work.footprint } else { 1.0 };
-    let memory = [cached * work.read, cached * work.written, (1.0 - cached) * (work.read + work.written)];
-    all.iter().map(
-        #[inline(always)]
-        move |one| one.estimate(work, &memory, holder),
-    )
+pub(super) fn estimates(all: &[Priced], work: &Workload) -> Vec<Estimate> {
+    let demand = Demand::new(all, work);
+    all.iter().map(|one| demand.on(one)).collect()
 }
 
-#[inline(always)]
-fn moving(link: Option<&Toll>, up: f64, down: f64) -> f64 {
-    let one_way = |toll: &Toll, bytes: f64, each: f64| if bytes > 0.0 { toll.latency + bytes * each } else { 0.0 };
-    link.map_or(0.0, |toll| one_way(toll, up, toll.up) + one_way(toll, down, toll.down))
-}
-
-#[inline(always)]
-fn total<const N: usize>(amounts: &[f64; N], prices: &[f64; N]) -> f64 {
-    amounts.iter().zip(prices).map(|(amount, price)| amount * price).sum()
+impl Toll {
+    #[inline(always)]
+    fn seconds(&self, up: f64, down: f64) -> f64 {
+        let one_way = |bytes: f64, each: f64| if bytes > 0.0 { self.latency + bytes * each } else { 0.0 };
+        one_way(up, self.up) + one_way(down, self.down)
+    }
 }
 
 impl Priced {
-    /// `holder` is the GPU that has some of the data.
-    #[inline(always)]
-    fn estimate(&self, work: &Workload, memory: &[f64; 3], holder: Option<&Priced>) -> Estimate {
-        let Candidate { target, ref rates, is_started, .. } = self.candidate;
-        let is_holder = holder.is_some_and(|holder| std::ptr::eq(holder, self));
-        let [to_host, to_holder] = if work.results_on_gpu { [0.0, work.results] } else { [work.results, 0.0] };
-        let (own, holders) = (self.link.as_ref(), holder.and_then(|holder| holder.link.as_ref()));
-        let (inputs, weights) = (work.inputs, work.weights);
-        let [transfer, once] = if is_holder {
-            [moving(own, inputs.on_host, to_host), moving(own, weights.on_host, 0.0)]
-        } else {
-            // What another GPU has, or is to get, passes through the host.
-            [
-                moving(holders, to_holder, inputs.on_gpu) + moving(own, inputs.on_host + inputs.on_gpu, work.results),
-                moving(holders, 0.0, weights.on_gpu) + moving(own, weights.on_host + weights.on_gpu, 0.0),
-            ]
-        };
-        // Arithmetic and memory overlap.
-        let arithmetic = total(&[work.elementwise, work.functions, work.matmul, work.narrow_matmul], &self.arithmetic);
-        let memory = total(memory, &self.memory);
-        let launches = rates.launch + if work.steps > 1.0 { (work.steps - 1.0) * rates.step } else { 0.0 };
-        Estimate {
-            target,
-            compute: launches + if memory > arithmetic { memory } else { arithmetic },
-            transfer,
-            setup: once + work.kernels * rates.compile + if is_started || is_holder { 0.0 } else { rates.start },
-            obstacle: if self.candidate.is_gpu() { self.obstacle(work, is_holder) } else { None },
-        }
-    }
-
     #[inline(always)]
     fn obstacle(&self, work: &Workload, is_holder: bool) -> Option<&'static str> {
         let Candidate { is_unified, is_software, free_bytes, .. } = self.candidate;

@@ -11,6 +11,7 @@
 
 mod auto;
 mod cost;
+mod device;
 mod machine;
 mod measure;
 mod rates;
@@ -21,7 +22,7 @@ use std::fmt;
 use tilewright_graph::{Result, ensure};
 
 pub(crate) use self::auto::{Auto, Placement, Usage};
-use self::cost::{Priced, estimates};
+use self::cost::{Demand, Priced, estimates};
 pub use self::rates::{Link, Rates};
 pub use self::workload::{Bytes, Complexity, Workload};
 use crate::DeviceName;
@@ -173,12 +174,12 @@ impl Selector {
     /// Where this work should run.
     #[inline]
     pub fn choose(&self, work: &Workload) -> Target {
-        self.policy.best(estimates(&self.priced, work), work.runs).target
+        self.policy.pick(&self.priced, work, work.runs).candidate.target
     }
 
     /// What this work would cost on each candidate.
     pub fn estimates(&self, work: &Workload) -> Vec<Estimate> {
-        estimates(&self.priced, work).collect()
+        estimates(&self.priced, work)
     }
 }
 
@@ -190,24 +191,30 @@ impl Policy {
         Ok(())
     }
 
+    /// The candidate that it takes for this many runs.
     #[inline(always)]
-    fn best(self, mut estimates: impl Iterator<Item = Estimate>, runs: f64) -> Estimate {
-        let share = if runs > 1.0 { runs.recip() } else { 1.0 };
-        // A GPU that passes the ratio's test comes before the CPU, whatever their times.
-        let rank = |estimate: &Estimate| match (self, estimate.target) {
-            _ if estimate.obstacle.is_some() => 3,
-            (Policy::TransferRatio(factor), Target::Gpu(_)) if estimate.compute > factor * estimate.transfer => 0,
-            (Policy::TransferRatio(_), Target::Gpu(_)) => 2,
-            _ => 1,
-        };
-        let mut best = estimates.next().expect("there is a CPU tier");
-        let (mut best_rank, mut least) = (rank(&best), best.run() + best.setup * share);
-        for estimate in estimates {
-            let (rank, time) = (rank(&estimate), estimate.run() + estimate.setup * share);
-            if rank < best_rank || rank == best_rank && time < least {
-                (best, best_rank, least) = (estimate, rank, time);
+    fn pick<'a>(self, all: &'a [Priced], work: &Workload, runs: f64) -> &'a Priced {
+        let (demand, share) = (Demand::new(all, work), if runs > 1.0 { runs.recip() } else { 1.0 });
+        let (mut best, mut least) = (0, (u8::MAX, 0.0));
+        for (index, one) in all.iter().enumerate() {
+            let estimate = demand.on(one);
+            // A GPU that passes the ratio's test comes before the CPU, whatever their times.
+            let rank = match self {
+                _ if !one.candidate.is_gpu() => 1,
+                _ if estimate.obstacle.is_some() => continue,
+                Policy::Fastest => 1,
+                Policy::TransferRatio(factor) if estimate.compute > factor * estimate.transfer => 0,
+                Policy::TransferRatio(_) => continue,
+            };
+            let time = estimate.run() + estimate.setup * share;
+            if rank < least.0 || rank == least.0 && time < least.1 {
+                (best, least) = (index, (rank, time));
             }
         }
-        best
+        &all[best]
+    }
+
+    fn best(self, all: &[Priced], work: &Workload, runs: f64) -> Estimate {
+        Demand::new(all, work).on(self.pick(all, work, runs))
     }
 }
