@@ -49,9 +49,10 @@ impl Isa {
 
     /// All that have their own kernels, fastest first.
     pub fn available() -> Vec<Isa> {
-        let mut levels = vec![Level::new(), Level::baseline()];
-        #[cfg(target_arch = "x86_64")]
-        levels.insert(1, Level::new().as_avx2().map_or(Level::new(), Level::Avx2));
+        let levels = cfg_select! {
+            target_arch = "x86_64" => [Level::new(), Level::new().as_avx2().map_or(Level::new(), Level::Avx2), Level::baseline()],
+            _ => [Level::new(), Level::baseline()],
+        };
         let mut all = Vec::from_iter(levels.into_iter().map(|level| Isa(level, false)));
         all.dedup_by_key(|isa| isa.lanes());
         #[cfg(target_arch = "x86_64")]

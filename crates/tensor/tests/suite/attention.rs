@@ -75,6 +75,8 @@ fn dense(device: &Device) -> Vec<Tensor> {
         (F16, [1, 1, 1, 9, 700, 20, 20], Attention { mask: Some(random(F32, &[700], 9)), ..causal.clone() }),
         (F32, [1, 6, 1, 1, 900, 24, 24], causal.clone()),
         (F32, [2, 2, 1, 70, 90, 24, 18], Attention { mask: Some(padding(90)), ..causal.clone() }),
+        (F32, [2, 4, 2, 146, 170, 8, 8], Attention { mask: Some(padding(170)), window: Some(90), ..causal.clone() }),
+        (F32, [1, 8, 8, 130, 70, 8, 8], Attention { mask: Some(Tensor::arange(70).lt(66)), ..plain.clone() }),
         (F32, [1, 1, 1, 100, 50, 128, 128], causal.clone()),
         (BF16, [1, 3, 1, 50, 70, 36, 7], Attention { window: Some(20), ..plain.clone() }),
         (BF16, [1, 1, 1, 150, 80, 200, 256], causal.clone()),

@@ -1,7 +1,7 @@
 //! Attention, in three phases: store new keys and values, attend, and join split ranges.
 //!
-//! A task takes a panel's worth of the queries that share a head of keys, and walks the positions that they see a block
-//! at a time with a running softmax. When such tasks are too few for the threads, each takes a share of the positions.
+//! A task takes a bunch of panels of the queries that share a head of keys, and walks the positions that they see a block
+//! at a time with a running softmax. When panels are too few for the threads, each task takes a share of the positions.
 
 mod dense;
 mod inner;
@@ -10,6 +10,7 @@ mod paged;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
+use smallvec::SmallVec;
 use tilewright_graph::DType;
 
 pub use self::dense::Dense;
@@ -20,6 +21,9 @@ use super::softmax::Softmax;
 use super::{Io, Kernel, carve, carved, convert, part, store};
 use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
+
+/// The most panels that share one copy of a block.
+const MAX_PANELS: usize = 4;
 
 /// What the two kinds of attention have in common.
 pub struct Problem {
@@ -65,7 +69,8 @@ pub trait Source: Send + Sync {
 pub struct AttentionKernel<K> {
     source: K,
     isa: Isa,
-    /// Panels of queries per head, and tasks per panel.
+    /// Bunches of queries per head, panels per bunch, and tasks per bunch.
+    bunches: usize,
     panels: usize,
     splits: usize,
     /// The mask is the same for all heads and queries of a sequence, as that of padding is.
@@ -76,6 +81,7 @@ impl<K: Source> AttentionKernel<K> {
     pub fn new(source: K, isa: Isa, threads: usize) -> Self {
         let Problem { heads, queries, positions, .. } = *source.problem();
         let panels = queries.div_ceil(2 * isa.lanes());
+        let bunched = (panels * heads / (8 * threads)).min(panels).clamp(1, MAX_PANELS);
         let mut views =
             source.problem().mask.iter().flat_map(|mask| &mask.expr.terms).filter_map(|term| term.op.view());
         let shares_mask = views.all(|view| view.strides[1..3] == [0, 0]);
@@ -83,54 +89,95 @@ impl<K: Source> AttentionKernel<K> {
             source,
             shares_mask,
             isa,
-            panels,
+            bunches: panels.div_ceil(bunched),
+            panels: bunched,
             splits: if panels * heads < 4 * threads && positions > 2 * BLOCK { threads } else { 1 },
         }
     }
 
     fn attend(&self, task: usize, io: &Io, mut rest: &mut [u32]) {
         let (problem, width) = (self.source.problem(), 2 * self.isa.lanes());
-        // A head's panels follow each other while its keys are in cache. Later ones see more positions, and go first.
-        let (split, head, panel) =
-            (task % self.splits, task / self.splits / self.panels, self.panels - 1 - task / self.splits % self.panels);
-        let mut space = Workspace::carve(&mut rest, problem, self.isa);
-        let (mut first, end) = (panel * width, problem.queries.min((panel + 1) * width));
+        // A head's bunches follow each other while its keys are in cache. Later ones see more positions, and go first.
+        let (split, head, bunch) = (
+            task % self.splits,
+            task / self.splits / self.bunches,
+            self.bunches - 1 - task / self.splits % self.bunches,
+        );
+        let mut spaces = SmallVec::<_, MAX_PANELS>::from_iter(
+            (0..self.panels).map(|_| Workspace::carve(&mut rest, problem, self.isa)),
+        );
+        let (mut first, end) = (bunch * self.panels * width, problem.queries.min((bunch + 1) * self.panels * width));
         while first < end {
-            let (sequence, mut queries) = (self.source.visible(io, first).0, Queries::new());
-            let visible = (first..end).map(|query| self.source.visible(io, query));
-            visible.take_while(|(other, _)| *other == sequence).for_each(|(_, positions)| queries.push(positions));
-            let rows = (first..first + queries.count).map(|query| self.source.row(head, query));
-            for (i, row) in rows.clone().enumerate() {
-                problem.q.run_into(&io.inputs, &Tile::row(row, 0..problem.dims[0]), rest, space.query(i));
+            let (sequence, mut panels) = (self.source.visible(io, first).0, SmallVec::<_, MAX_PANELS>::new());
+            for space in &mut spaces {
+                let mut queries = Queries::new(first);
+                let visible = (first..end.min(first + width)).map(|query| self.source.visible(io, query));
+                visible.take_while(|(other, _)| *other == sequence).for_each(|(_, positions)| queries.push(positions));
+                // A few queries take their keys in another form, so they go alone.
+                if !panels.is_empty() && !space.goes_across(&queries) {
+                    break;
+                }
+                for (i, row) in self.rows(head, &queries).enumerate() {
+                    problem.q.run_into(&io.inputs, &Tile::row(row, 0..problem.dims[0]), rest, space.query(i));
+                }
+                space.start(&queries);
+                first += queries.count;
+                panels.push(queries);
             }
-            space.start(&queries);
-            let all = queries.span();
-            // Blocks start where pages do.
-            let blocks = all.start / BLOCK..all.end.div_ceil(BLOCK);
-            for block in part(blocks.len(), self.splits, split).map(|index| (blocks.start + index) * BLOCK) {
-                let block = block.max(all.start)..all.end.min(block + BLOCK);
-                if block.is_empty() {
+            self.walk(io, [sequence, head, split], &mut panels, &mut spaces, rest);
+            for (queries, space) in panels.iter().zip(&mut spaces) {
+                for ((i, row), sums) in self.rows(head, queries).enumerate().zip(space.results()) {
+                    self.deliver(io, row, split, queries.softmax(i), sums, rest);
+                }
+            }
+        }
+    }
+
+    fn rows(&self, head: usize, queries: &Queries) -> impl Iterator<Item = usize> {
+        (queries.first..queries.first + queries.count).map(move |query| self.source.row(head, query))
+    }
+
+    /// Takes panels through a split's blocks. The first that needs a block fetches it, and hands it on.
+    fn walk(&self, io: &Io, at: [usize; 3], panels: &mut [Queries], spaces: &mut [Workspace], scratch: &mut [u32]) {
+        let ([sequence, head, split], spans) =
+            (at, SmallVec::<_, MAX_PANELS>::from_iter(panels.iter().map(Queries::span)));
+        let all = spans.iter().fold(spans[0].clone(), |all, span| all.start.min(span.start)..all.end.max(span.end));
+        // Blocks start where pages do.
+        let blocks = all.start / BLOCK..all.end.div_ceil(BLOCK);
+        for block in part(blocks.len(), self.splits, split).map(|index| (blocks.start + index) * BLOCK) {
+            let block = block.max(all.start)..all.end.min(block + BLOCK);
+            let mut holder: Option<&mut Workspace> = None;
+            for ((queries, span), space) in panels.iter_mut().zip(&spans).zip(spaces.iter_mut()) {
+                let is_seen = block.start.max(span.start) < block.end.min(span.end);
+                if !is_seen || !self.mask(io, head, queries, &block, space, scratch) {
                     continue;
                 }
-                if let Some(mask) = &problem.mask {
-                    for (i, row) in rows.clone().enumerate().take(if self.shares_mask { 1 } else { width }) {
-                        mask.run_into(&io.inputs, &Tile::row(row, block.clone()), rest, space.mask(i));
-                    }
-                    if self.shares_mask {
-                        space.share_mask(&queries);
-                    }
-                    if space.is_hidden(&queries, block.len()) {
-                        continue;
-                    }
+                match holder {
+                    Some(holder) => space.take_block(holder),
+                    None => self.source.fetch(io, [sequence, head], block.clone(), space, scratch),
                 }
-                self.source.fetch(io, [sequence, head], block.clone(), &mut space, rest);
-                space.absorb(&mut queries, block);
+                space.absorb(queries, block.clone());
+                holder = Some(space);
             }
-            for ((i, row), sums) in rows.enumerate().zip(space.results()) {
-                self.deliver(io, row, split, queries.softmax(i), sums, rest);
-            }
-            first += queries.count;
         }
+    }
+
+    /// Gives the workspace any masks for a block, and says whether they leave some of it to see.
+    fn mask(
+        &self,
+        io: &Io,
+        head: usize,
+        queries: &Queries,
+        block: &Range<usize>,
+        space: &mut Workspace,
+        scratch: &mut [u32],
+    ) -> bool {
+        let Some(mask) = &self.source.problem().mask else { return true };
+        let distinct = if self.shares_mask { 1 } else { queries.count };
+        for (i, row) in self.rows(head, queries).enumerate().take(distinct) {
+            mask.run_into(&io.inputs, &Tile::row(row, block.clone()), scratch, space.mask(i));
+        }
+        space.accept_masks(queries, distinct, block.len())
     }
 
     /// Stores a query's result, or its partial one if other tasks have the rest.
@@ -181,13 +228,13 @@ impl<K: Source> AttentionKernel<K> {
 
 impl<K: Source> Kernel for AttentionKernel<K> {
     fn phases(&self) -> Vec<usize> {
-        vec![self.source.store_tasks(), self.panels * self.source.problem().heads * self.splits, self.join_tasks()]
+        vec![self.source.store_tasks(), self.bunches * self.source.problem().heads * self.splits, self.join_tasks()]
     }
 
     fn scratch_words(&self) -> usize {
         let problem = self.source.problem();
         let programs = problem.mask.iter().chain([&problem.q]).map(Program::scratch_words);
-        Workspace::words(problem, self.isa)
+        self.panels * Workspace::words(problem, self.isa)
             + programs.fold(carved(problem.dims[1]).max(self.source.scratch_words()), usize::max)
     }
 

@@ -201,7 +201,7 @@ impl Workspace<'_> {
                 for (vectors, out) in partial.as_chunks().0.iter().zip(scores.as_chunks_mut::<8>().0) {
                     totals(simd, vectors).store_slice(out);
                 }
-                adjust(self.problem, scores, &self.rows[query * BLOCK..]);
+                adjust(self.problem, scores, self.is_masked.then(|| &self.rows[query * BLOCK..]));
                 if positions.len() < BLOCK {
                     scores[..positions.start].fill(f32::NEG_INFINITY);
                     scores[positions.end..].fill(f32::NEG_INFINITY);

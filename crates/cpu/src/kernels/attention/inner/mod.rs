@@ -29,6 +29,8 @@ const MAX_WIDTH: usize = 32;
 
 /// Queries of one sequence, with their running softmaxes.
 pub struct Queries {
+    /// The number of the first, among those that share its head.
+    pub first: usize,
     pub count: usize,
     /// The first position that each sees, and the first after it that it does not.
     starts: [u32; MAX_WIDTH],
@@ -38,9 +40,9 @@ pub struct Queries {
 }
 
 impl Queries {
-    pub fn new() -> Self {
+    pub fn new(first: usize) -> Self {
         let (starts, ends) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
-        Queries { count: 0, starts, ends, max: [Softmax::EMPTY.max; MAX_WIDTH], total: [0.0; MAX_WIDTH] }
+        Queries { first, count: 0, starts, ends, max: [Softmax::EMPTY.max; MAX_WIDTH], total: [0.0; MAX_WIDTH] }
     }
 
     pub fn push(&mut self, visible: Range<usize>) {
@@ -145,6 +147,8 @@ pub struct Workspace<'a> {
     scores: &'a mut [f32],
     /// A row for each query: its values on the way in, its mask for a block, and its result on the way out.
     rows: &'a mut [f32],
+    /// Whether the block's masks hold anything but zeros.
+    is_masked: bool,
     /// The next block's keys and values, which a few queries ask memory for while they work on this one.
     pub ahead: [Ahead; 2],
 }
@@ -176,6 +180,7 @@ impl<'a> Workspace<'a> {
             turns,
             scores,
             rows,
+            is_masked: false,
             ahead: Default::default(),
         }
     }
@@ -187,14 +192,19 @@ impl<'a> Workspace<'a> {
         cast_slice_mut(row)
     }
 
+    /// Whether these are enough to lie across the lanes.
+    pub fn goes_across(&self, queries: &Queries) -> bool {
+        queries.count * 3 > self.width
+    }
+
     pub fn start(&mut self, queries: &Queries) {
         let (dim, scale) = (self.padded[0], self.problem.scale);
+        self.is_across = self.goes_across(queries);
         let (used, rest) = self.rows.split_at_mut(queries.count * dim);
         dispatch!(self.isa, _simd => used.iter_mut().for_each(|value| *value *= scale));
         for which in (0..2).filter(|&which| self.padded[which] > self.problem.dims[which]) {
             self.cached[which].fill(0.0);
         }
-        self.is_across = queries.count * 3 > self.width;
         if self.is_across {
             rest[..(self.width - queries.count) * dim].fill(0.0);
             transpose(self.isa, [self.width, dim], (cast_slice(self.rows), dim), (cast_slice_mut(self.q), self.width));
@@ -210,15 +220,23 @@ impl<'a> Workspace<'a> {
         cast_slice_mut(&mut self.rows[query * BLOCK..][..BLOCK])
     }
 
-    /// Gives every query the first one's mask.
-    pub fn share_mask(&mut self, queries: &Queries) {
-        let (first, others) = self.rows.as_chunks_mut::<BLOCK>().0.split_at_mut(1);
-        dispatch!(self.isa, _simd => others[..queries.count - 1].fill(first[0]));
+    /// Takes the masks of a block of `len` positions, and says whether they leave any to see. `distinct` is the number of
+    /// queries, or 1 if the first one's stands for all.
+    pub fn accept_masks(&mut self, queries: &Queries, distinct: usize, len: usize) -> bool {
+        let (given, others) = self.rows.as_chunks_mut::<BLOCK>().0[..queries.count].split_at_mut(distinct);
+        dispatch!(self.isa, _simd => {
+            let has_other = |than: f32| given.iter().any(|row| row[..len].iter().fold(false, |any, &bias| any | (bias != than)));
+            self.is_masked = has_other(0.0);
+            if self.is_masked {
+                others.fill(given[0]);
+            }
+            has_other(f32::NEG_INFINITY)
+        })
     }
 
-    /// Whether those masks hide all of a block of `len` positions.
-    pub fn is_hidden(&self, queries: &Queries, len: usize) -> bool {
-        self.rows.chunks(BLOCK).take(queries.count).all(|row| row[..len].iter().all(|&bias| bias == f32::NEG_INFINITY))
+    /// Takes the block that another has fetched, where the queries of both lie across the lanes.
+    pub fn take_block(&mut self, from: &mut Self) {
+        std::mem::swap(&mut self.cached, &mut from.cached);
     }
 
     /// Each query's weighted sums.
@@ -328,7 +346,7 @@ impl<'a> Workspace<'a> {
             );
             sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).for_each(|(sum, out)| sum.store_slice(out));
         }
-        if self.problem.mask.is_some() {
+        if self.is_masked {
             transpose(
                 self.isa,
                 [width, scores.len() / width],
@@ -336,7 +354,7 @@ impl<'a> Workspace<'a> {
                 (cast_slice_mut(mask), width),
             );
         }
-        adjust(self.problem, scores, mask);
+        adjust(self.problem, scores, self.is_masked.then_some(mask));
 
         let decay = queries.weigh(simd, scores, seen);
         for (tile, out) in self.sums.chunks_exact_mut(ROWS * width).enumerate() {
@@ -361,15 +379,15 @@ impl<'a> Workspace<'a> {
     }
 }
 
-/// Caps scores and adds their mask, where the problem has those.
+/// Caps scores and adds their mask, where there are those.
 #[inline(always)]
-fn adjust(problem: &Problem, scores: &mut [f32], mask: &[f32]) {
+fn adjust(problem: &Problem, scores: &mut [f32], mask: Option<&[f32]>) {
     if let Some(cap) = problem.soft_cap {
         for score in scores.iter_mut() {
             *score = cap * math::tanh(*score / cap);
         }
     }
-    if problem.mask.is_some() {
+    if let Some(mask) = mask {
         scores.iter_mut().zip(mask).for_each(|(score, bias)| *score += bias);
     }
 }
