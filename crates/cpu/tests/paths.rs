@@ -7,7 +7,9 @@ use tilewright_cpu::{Cpu, Isa};
 use tilewright_graph::DType::{self, *};
 use tilewright_graph::ReduceOp::{Max, Min, Product, Sum};
 use tilewright_graph::packed::{Format, Packing};
-use tilewright_graph::{Backend, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Slide, Tiling, Type, reference};
+use tilewright_graph::{
+    Backend, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Scoring, Slide, Tiling, Type, reference,
+};
 
 /// A graph and its inputs' elements.
 #[derive(Default)]
@@ -189,6 +191,17 @@ fn convolutions_take_few_channels_and_many() {
         let weights = case.numbers(F32, &[1, n, 9 * channels], false, Role::Weight);
         let slide = Slide { taps: 3, stride, dilation: 1, before: 1, outputs: side / stride };
         case.check(Op::Conv(vec![slide; 2]), &[image, weights]);
+    }
+}
+
+#[test]
+fn attention_takes_few_queries_and_many() {
+    let scoring = Scoring { scale_bits: 0.2f32.to_bits(), soft_cap_bits: None, causal: true, window: None };
+    for (dtype, queries) in [(F32, 70), (F16, 1), (BF16, 2)] {
+        let mut case = Case::default();
+        let [q, k, v] = [[1, 8, queries, 32], [1, 2, 90, 32], [1, 2, 90, 32]]
+            .map(|shape| case.numbers(dtype, &shape, false, Role::Data));
+        case.check(Op::Attention(scoring), &[q, k, v]);
     }
 }
 

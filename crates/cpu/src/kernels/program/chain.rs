@@ -24,6 +24,7 @@ pub enum Op {
     Load,
     /// Stores the accumulator as the nth temporary.
     Keep(u32),
+    Square,
     Sqrt,
     Function(Function),
     RoundToBf16,
@@ -281,6 +282,7 @@ unsafe fn block<S: Simd, const N: usize>(
             Op::Keep(index) => store::<S, N>(&x, unsafe {
                 std::slice::from_raw_parts_mut(scratch.add(index as usize * BLOCK), N * lanes)
             }),
+            Op::Square => unrolled!(i < N => x[i] = (x[i].bitcast::<S::f32s>() * x[i].bitcast::<S::f32s>()).bitcast()),
             Op::Sqrt => unrolled!(i < N => x[i] = x[i].bitcast::<S::f32s>().sqrt().bitcast()),
             Op::Function(function) => {
                 let mut held = [zero.bitcast(); N];

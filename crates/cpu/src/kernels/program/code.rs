@@ -1,6 +1,6 @@
 //! An expression's terms as instructions, each with a slot of the scratch for its values.
 
-use tilewright_graph::{DType, Expr, TermOp, View};
+use tilewright_graph::{BinaryOp, DType, Expr, TermOp, View};
 
 use super::chain::{Chain, MIN_ROW};
 use super::link::link;
@@ -57,6 +57,9 @@ impl Code {
             if matches!(term.op, TermOp::RowReduce(..)) || !is_uniform && !matches!(term.op, TermOp::Gather { .. }) {
                 arguments.iter_mut().for_each(|at| *at = code.spread(*at));
             }
+            if matches!(term.op, TermOp::RowReduce(..)) {
+                ids.iter_mut().for_each(|at| *at = code.centred_anew(*at));
+            }
             let is_dense = term.op.view().is_some_and(|view| view.strides == dense);
             let instruction = Instruction::new(Action::Term(term.op.clone()), term.dtype, arguments);
             ids.push(code.instructions.len());
@@ -91,6 +94,22 @@ impl Code {
 
     pub fn result(&self) -> &Instruction {
         &self.instructions[self.instructions.len() - 1]
+    }
+
+    /// A copy of the instruction at `at` if it takes a row's one value from a load, and else that instruction. Chains on
+    /// both sides of a fold then each subtract, which costs less than a pass that stores the difference.
+    fn centred_anew(&mut self, at: usize) -> usize {
+        let Instruction { action: Action::Term(op @ TermOp::Binary(BinaryOp::Sub, ..)), dtype, arguments, .. } =
+            &self.instructions[at]
+        else {
+            return at;
+        };
+        let [from, less] = [0, 1].map(|which| &self.instructions[arguments[which]].action);
+        if !matches!((from, less), (Action::Term(TermOp::Load { .. }), Action::Spread)) {
+            return at;
+        }
+        self.instructions.push(Instruction::new(Action::Term(op.clone()), *dtype, arguments.clone()));
+        self.instructions.len() - 1
     }
 
     /// An instruction that has the values of the one at `at` in every column.

@@ -101,6 +101,12 @@ fn assemble(instructions: &[Instruction], members: &[usize], by_row: bool) -> (C
     for (position, &at) in members.iter().enumerate() {
         let (mut step, mut reads) = (step(instructions, at), instructions[at].arguments.clone());
         let held = position.checked_sub(1).map(|before| members[before]);
+        if let (Some((op @ Op::Mul, _)), &[first, second]) = (&mut step, &reads[..])
+            && first == second
+        {
+            *op = Op::Square;
+            reads.pop();
+        }
         if let (Some((op, _)), &[_, second]) = (&mut step, &reads[..])
             && let Some(other) = reversed(*op).filter(|_| Some(second) == held)
         {
