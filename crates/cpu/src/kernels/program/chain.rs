@@ -1,6 +1,6 @@
 //! Runs several 32-bit terms in one pass, with their values in registers.
 //!
-//! A chain is a program for a machine with one accumulator of eight or sixteen vectors. Each step combines it with one operand,
+//! A chain is a program for a machine with one accumulator of eight to sixteen vectors. Each step combines it with one operand,
 //! which is a block of memory or one word, so the cost of decoding a step is shared by a whole block.
 
 use std::marker::PhantomData;
@@ -162,15 +162,25 @@ impl Chain {
         let identity = if fold == Some(ReduceOp::Max) { f32::NEG_INFINITY } else { 0.0 };
         for row in 0..rows {
             let (mut total, mut column) = (S::f32s::splat(simd, identity), 0);
-            // With 32 registers, large blocks halve the cost of decoding.
-            while const { S::u32s::LEN == 16 || cfg!(target_arch = "aarch64") } && len - column >= 16 * lanes {
-                // SAFETY: every source has a whole block here.
-                let x = unsafe { block::<S, 16>(simd, steps, sources, [row, column], scratch) };
-                match fold {
-                    None => store::<S, 16>(&x, &mut out[row * len + column..]),
-                    Some(op) => total = join::<S, 16>(op, total, &x),
-                }
-                column += 16 * lanes;
+            // Large blocks lower the cost of decoding, unless two small ones would end the row.
+            macro_rules! large_blocks {
+                ($vectors:literal) => {
+                    while len - column >= $vectors * lanes && ($vectors == 16 || len - column != 16 * lanes) {
+                        // SAFETY: every source has a whole block here.
+                        let x = unsafe { block::<S, $vectors>(simd, steps, sources, [row, column], scratch) };
+                        match fold {
+                            None => store::<S, $vectors>(&x, &mut out[row * len + column..]),
+                            Some(op) => total = join::<S, $vectors>(op, total, &x),
+                        }
+                        column += $vectors * lanes;
+                    }
+                };
+            }
+            // AVX2 has 16 registers, and the others 32.
+            if const { S::u32s::LEN == 8 } {
+                large_blocks!(12)
+            } else {
+                large_blocks!(16)
             }
             while column < len {
                 // The last block of a row overlaps the one before it, unless there is none.
