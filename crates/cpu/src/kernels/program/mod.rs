@@ -89,6 +89,8 @@ impl Program {
     pub fn tiled(expr: &Expr, per_row: bool, isa: Isa) -> Program {
         let (code, width) = (Code::new(expr, per_row, expr.rows(), isa), expr.width());
         let (area, stretch) = match (loads(expr).any(is_transposed), expr.is_row_wise()) {
+            // Rows that are only read lose less to L2 than to starting each small tile.
+            (false, true) if code.stored() == 0 => (4 * LONG_STRETCH, width),
             (false, true) => (area(&code), width),
             (false, false) => (area(&code), stretch(expr, &code)),
             (true, true) => (RECTANGLE[0] * width.min(STRETCH), width),
