@@ -51,7 +51,8 @@ struct Job<'a> {
 }
 
 struct Shared {
-    /// Workers hold the read lock while they use the job, so taking it back waits for them.
+    /// Workers hold the read lock while they use the job, so taking it back waits for them. Those waits are
+    /// brief, so they spin: parking would be slower, and allocates.
     job: RwLock<Option<&'static Job<'static>>>,
     round: Counter,
     closing: AtomicBool,
@@ -95,13 +96,14 @@ impl Pool {
         let is_shared = phases.iter().any(|&tasks| tasks > 1) && !self.workers.is_empty();
         if is_shared {
             // SAFETY: the job is taken back below, before it is dropped, and nothing in between unwinds.
-            *self.shared.job.write() = Some(unsafe { std::mem::transmute::<&Job<'_>, &'static Job<'static>>(&job) });
+            *spin_for(|| self.shared.job.try_write()) =
+                Some(unsafe { std::mem::transmute::<&Job<'_>, &'static Job<'static>>(&job) });
             self.wake();
         }
         job.work_through(0, &mut self.shared.scratch[0].lock());
         if is_shared {
             job.wait_for(phases.iter().sum());
-            *self.shared.job.write() = None;
+            *spin_for(|| self.shared.job.try_write()) = None;
         }
         if self.scratch_bytes > MAX_KEPT_SCRATCH {
             self.shared.scratch.iter().for_each(|scratch| scratch.lock().block = Block::EMPTY);
@@ -129,15 +131,15 @@ impl Shared {
         let mut seen = 0;
         while !self.closing.load(Acquire) {
             let idle_since = Instant::now();
-            spin_until(|| {
+            spin_for(|| {
                 let is_new = self.round.0.load(Acquire) != seen;
                 if !is_new && idle_since.elapsed() > SPIN {
                     thread::park();
                 }
-                is_new
+                is_new.then_some(())
             });
             seen = self.round.0.load(Acquire);
-            if let Some(job) = *self.job.read() {
+            if let Some(job) = *spin_for(|| self.job.try_read()) {
                 job.work_through(index, &mut self.scratch[index].lock());
             }
         }
@@ -172,14 +174,17 @@ impl Job<'_> {
     }
 
     fn wait_for(&self, tasks: usize) {
-        spin_until(|| self.done.0.load(Acquire) >= tasks);
+        spin_for(|| (self.done.0.load(Acquire) >= tasks).then_some(()));
     }
 }
 
 /// Spins, and after a while yields too, in case the thread being waited for needs this core.
-fn spin_until(mut is_ready: impl FnMut() -> bool) {
+fn spin_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let mut spins = 0u32;
-    while !is_ready() {
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
         spins = spins.saturating_add(1);
         if spins < 1000 { std::hint::spin_loop() } else { thread::yield_now() }
     }
