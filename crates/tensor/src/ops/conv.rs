@@ -13,7 +13,7 @@ impl Tensor {
     ///
     /// ```
     /// # use tilewright_tensor::{Tensor, Window};
-    /// let (x, weight) = (Tensor::from([[[1f32, 2.0, 4.0]]]), Tensor::from([[[-1f32, 1.0]]]));
+    /// let (x, weight) = (Tensor::from([1f32, 2.0, 4.0]).reshape([1, 1, 3]), Tensor::from([-1f32, 1.0]).reshape([1, 1, 2]));
     /// assert_eq!(x.conv(&weight, None, 1, &Window::new(1, 1)).to_vec::<f32>()?, [1.0, 1.0, 2.0, -4.0]);
     /// let wide = x.conv_transpose(&weight, None, 1, &Window::new(2, 0), &[]);
     /// assert_eq!(wide.to_vec::<f32>()?, [-1.0, 1.0, -2.0, 2.0, -4.0, 4.0]);

@@ -10,7 +10,7 @@ impl Tensor {
     ///
     /// ```
     /// # use tilewright_tensor::{Tensor, Window};
-    /// let x = Tensor::from([[[1f32, 2.0, 3.0, 4.0, 5.0]]]);
+    /// let x = Tensor::from([1f32, 2.0, 3.0, 4.0, 5.0]).reshape([1, 1, 5]);
     /// assert_eq!(x.max_pool(&[2], &Window::new(2, 1)).to_vec::<f32>()?, [1.0, 3.0, 5.0]);
     /// assert_eq!(x.avg_pool(&[2], &Window::new(2, 0), true).to_vec::<f32>()?, [1.5, 3.5]);
     /// # Ok::<(), tilewright_tensor::Error>(())
