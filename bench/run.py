@@ -14,22 +14,16 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import ops
 import sweep
+from jobs import SETS, Job
 from tables import table
 
 HERE = Path(__file__).parent
-DECODERS = ["smollm2-135m:1", "qwen3-0.6b:1", "llama-1b:1", "llama-8b:1"]
-DECODERS += ["llama-1b:1:q4_k", "llama-8b:1:q4_k", "llama-1b:32"]
-NETWORKS = {
-    "resnet50": ("resnet50-dynamic.onnx", "input={}x3x224x224"),
-    "yolov8n": ("yolov8n-dynamic.onnx", "images={}x3x640x640"),
-    "yolo11n": ("yolo11n-dynamic.onnx", "images={}x3x640x640"),
-    "minilm": ("minilm.onnx", "input_ids={}x128"),
-}
 CONTEXT, STEPS, PREFILL = 256, 32, 512
 
 
@@ -88,27 +82,33 @@ def cpu(arguments: argparse.Namespace) -> None:
     print(f"Its peak resident memory over a whole answer: {whole()[1] / 1e6:.0f} MB.")
 
 
-def our_step(job: str, arguments: argparse.Namespace) -> float:
-    name, batch, *quant = job.split(":")
-    if name in NETWORKS:
-        file, shape = NETWORKS[name]
-        options = ["--precision=f16", f"--shape={shape.format(batch)}"]
-        return ours(arguments.binary, arguments.onnx / file, "run", "--device=cuda", *options)["median_us"]
-    options = ["--random-weights", f"--prompt-tokens={CONTEXT}", f"--max-tokens={STEPS}", f"--batch={batch}"]
-    options += [f"--quant={each}" for each in quant]
-    return ours(arguments.binary, HERE / "models" / name, "decode", "--device=cuda", *options)["median_us"]
+def our_step(job: Job, arguments: argparse.Namespace) -> dict[str, float]:
+    options = [f"--device={arguments.device}"]
+    if not job.is_decoder:
+        file, port = ("minilm.onnx", "input_ids=") if job.name == "minilm" else (f"{job.name}-dynamic.onnx", "")
+        options += [f"--precision={job.precision}", f"--shape={port}{'x'.join(map(str, job.shape))}"]
+        return ours(arguments.binary, arguments.onnx / file, "run", *options)
+    options += ["--random-weights", f"--prompt-tokens={job.context}", f"--max-tokens={STEPS}", f"--batch={job.batch}"]
+    options += [f"--quant={job.quant}"] if job.quant else []
+    return ours(arguments.binary, job.folder, "prefill" if job.is_prefill else "decode", *options)
 
 
 def cuda(arguments: argparse.Namespace) -> None:
-    networks = [f"{name}:{batch}" for name in NETWORKS for batch in (1, 32) if arguments.onnx]
-    jobs = arguments.cuda or DECODERS + networks
-    printed = subprocess.check_output([sys.executable, HERE / "torch_models.py", str(CONTEXT), *jobs], text=True)
+    jobs = [job for name in arguments.cuda or ["table"] for job in SETS.get(name, [name])]
+    jobs = [job for job in jobs if arguments.onnx or Job.parse(job).is_decoder]
+    if arguments.peer:
+        printed = arguments.peer.read_text()
+    else:
+        printed = subprocess.check_output([sys.executable, HERE / "torch_models.py", *jobs], text=True)
     theirs, rows = json.loads(printed.splitlines()[-1]), []
     for job in jobs:
-        us, peer = our_step(job, arguments), theirs.get(job, {"eager": math.nan, "compiled": math.nan})
-        rows.append([job, *(f"{time:,.0f}" for time in (*peer.values(), us)), f"{peer['compiled'] / us:.2f}×"])
-    table("One step on the GPU, µs", ["job", "PyTorch eager", "PyTorch compiled", "Tilewright", "ratio"], rows)
-    if len(theirs) < len(jobs):
+        own, peer = our_step(Job.parse(job), arguments), theirs.get(job, defaultdict(lambda: math.nan))
+        times = [f"{us:,.0f}" for us in (peer["eager"], peer["compiled"], own["median_us"])]
+        memory = [f"{megabytes:,.0f}" for megabytes in (peer["megabytes"], own.get("device_mb", math.nan))]
+        rows.append([job, *times, f"{peer['compiled'] / own['median_us']:.2f}×", *memory])
+    header = ["job", "PyTorch eager", "PyTorch compiled", "Tilewright", "ratio", "MB: PyTorch", "Tilewright"]
+    table("One step on the GPU, µs", header, rows)
+    if not all(job in theirs for job in jobs):
         sys.exit("PyTorch failed on some jobs")
 
 
@@ -138,8 +138,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=CONTEXT, help="with --gguf: the tokens before decoding")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, help="turns that each side takes: 5 beside llama.cpp, 1 for ops")
-    parser.add_argument("--cuda", nargs="*", metavar="JOB", help="as in torch_models.py; all if none is named")
-    parser.add_argument("--onnx", type=Path, help="with --cuda: export_vision.py's folder, with MiniLM as minilm.onnx")
+    parser.add_argument("--cuda", nargs="*", metavar="JOB", help="jobs or sets of jobs.py; by default `table`")
+    parser.add_argument("--device", default="cuda", help="with --cuda: Tilewright's device, such as wgpu")
+    parser.add_argument("--peer", type=Path, help="with --cuda: what torch_models.py printed, in place of running it")
+    parser.add_argument("--onnx", type=Path, help="with --cuda: networks.py's folder, with MiniLM as minilm.onnx")
     parser.add_argument("--ops", choices=["cpu", "cuda", "sim"], help="time single ops on this device")
     parser.add_argument(
         "--set", action="append", choices=["table", "large", "kernels"], help="with --ops; may be repeated"

@@ -1,7 +1,7 @@
 """Checks `tilewright detect` against `ultralytics` on the same ONNX files. Install that package yourself.
 
 At least 20 boxes must survive in each photo, with equal classes, corners within 0.1 pixels and confidences within 1e-3.
-Both read the photos as PNG, since JPEG decoders round differently. bench/export_vision.py makes such files.
+Both read the photos as PNG, since JPEG decoders round differently. bench/networks.py makes such files.
 
     detections.py BINARY MODEL.onnx... [--device cuda]
 """

@@ -4,7 +4,7 @@ onnx_models.py BINARY FOLDER [NAME ...] [--device DEVICE] [--precision f16]
 
 Models are exported into FOLDER unless they are there already, or are downloaded from the hub. Those from `timm` and
 `transformers` are small and untrained; each is exported by both of PyTorch's exporters, and run at another batch size
-and length than it was exported with. ResNet-50, YOLO and the U-Net come from bench/export_vision.py.
+and length than it was exported with. ResNet-50, YOLO and the U-Net come from bench/networks.py.
 """
 
 import argparse
@@ -132,7 +132,7 @@ def files(name: str, folder: Path) -> Iterator[Path]:
         yield Path(hf_hub_download(*HUB[name]))
     elif name in HUB or name in VISION:
         if not path.exists():
-            script = Path(__file__).parent.parent / "bench/export_vision.py"
+            script = Path(__file__).parent.parent / "bench/networks.py"
             subprocess.run([sys.executable, script, folder, name], check=True)
         yield path
     else:

@@ -1,10 +1,11 @@
-"""Exports the vision models of docs/performance.md as ONNX files.
+"""Builds the networks of docs/performance.md, and exports them as ONNX files.
 
-export_vision.py FOLDER [NAME ...] [--photos FILE ...] [--random-weights]
+networks.py FOLDER [NAME ...] [--photos FILE ...] [--random-weights]
 
 ResNet-50 has timm's weights from the hub. The others are untrained: a pass over photos in training mode sets their
-BatchNorm statistics, without which the output would ignore the input. YOLO needs the ultralytics package. Batch, height
-and width are dynamic in NAME-dynamic.onnx. NAME.pt holds the weights, for PyTorch to compute with.
+BatchNorm statistics, without which the output would ignore the input. YOLO needs the ultralytics package. The batch is
+dynamic in NAME-dynamic.onnx, and so are the other sizes that the network leaves open. NAME.pt holds the weights, for
+PyTorch to compute with.
 """
 
 import argparse
@@ -17,7 +18,17 @@ import torch
 from PIL import Image
 from torch import nn
 
-SHAPES = {"resnet50": (3, 224, 224), "yolov8n": (3, 640, 640), "yolo11n": (3, 640, 640), "unet": (9, 432, 768)}
+TIMM = {
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenet": "mobilenetv3_large_100",
+    "efficientnet": "efficientnet_b0",
+    "convnext": "convnext_tiny",
+    "vit": "vit_base_patch16_224",
+}
+# One example's input. Those of one axis are token ids.
+SHAPES: dict[str, tuple[int, ...]] = dict.fromkeys(TIMM, (3, 224, 224))
+SHAPES |= {"yolov8n": (3, 640, 640), "yolo11n": (3, 640, 640), "unet": (9, 432, 768)}
+SHAPES |= {"whisper": (80, 3000), "bert": (128,)}
 
 
 def unet_stage(inputs: int, outputs: int) -> Any:
@@ -47,7 +58,25 @@ class UNet(nn.Module):  # type: ignore[misc]
         return self.head(x)
 
 
-def calibrate(model: Any, shape: tuple[int, int, int], photos: list[Path]) -> None:
+class Encoder(nn.Module):  # type: ignore[misc]
+    """A `transformers` encoder's last hidden state."""
+
+    def __init__(self, family: str, **sizes: Any) -> None:
+        import transformers
+
+        super().__init__()
+        whole = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
+        self.inner = whole.encoder if family == "whisper" else whole
+
+    def forward(self, x: Any, *mask: Any) -> Any:
+        return self.inner(x, *mask)[0]
+
+
+def example(shape: tuple[int, ...]) -> Any:
+    return torch.randint(1, 30000, shape) if len(shape) == 2 else torch.rand(shape)
+
+
+def calibrate(model: Any, shape: tuple[int, ...], photos: list[Path]) -> None:
     channels, height, width = shape
     images = [np.asarray(Image.open(photo).convert("RGB").resize((width, height))) for photo in photos]
     batch = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 255
@@ -60,10 +89,15 @@ def calibrate(model: Any, shape: tuple[int, int, int], photos: list[Path]) -> No
 
 
 def build(name: str, random_weights: bool) -> Any:
-    if name == "resnet50":
+    if name in TIMM:
         import timm
 
-        return timm.create_model("resnet50.a1_in1k", pretrained=not random_weights)
+        return timm.create_model(TIMM[name], pretrained=name == "resnet50" and not random_weights)
+    if name == "minilm":
+        return Encoder("bert", hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    if name in ("bert", "whisper"):
+        # The defaults are BERT-base and Whisper-tiny.
+        return Encoder(name)
     if name == "unet":
         return UNet()
     from ultralytics.nn.tasks import DetectionModel
@@ -79,12 +113,13 @@ def export(name: str, model: Any, path: Path, dynamic: bool) -> None:
         head = model.model[-1]
         head.export, head.format, head.dynamic, head.shape = True, "onnx", dynamic, None
     source, result = ("images", "output0") if is_yolo else ("input", "output")
-    axes = {source: {0: "batch", 2: "height", 3: "width"}, result: {0: "batch"}} if dynamic else None
-    if axes and name != "resnet50":
-        axes[result] |= {2: "anchors"} if is_yolo else {2: "height", 3: "width"}
-    example = (torch.rand(1, *SHAPES[name]),)
+    sizes = {"vit": {}, "whisper": {}, "bert": {1: "length"}}.get(name, {2: "height", 3: "width"})
+    result_sizes = {2: "anchors"} if is_yolo else {} if name in TIMM else sizes
+    axes = {source: {0: "batch", **sizes}, result: {0: "batch", **result_sizes}} if dynamic else None
     names = {"input_names": [source], "output_names": [result]}
-    torch.onnx.export(model, example, path, opset_version=17, dynamo=False, dynamic_axes=axes, **names)
+    torch.onnx.export(
+        model, (example((1, *SHAPES[name])),), path, opset_version=17, dynamo=False, dynamic_axes=axes, **names
+    )
     if is_yolo:
         file = onnx.load(path)
         described = {"task": "detect", "stride": 32, "batch": 1, "imgsz": [640, 640], "names": model.names}
@@ -110,7 +145,7 @@ def main() -> None:
     for name in arguments.names:
         torch.manual_seed(0)
         model = build(name, arguments.random_weights)
-        if name != "resnet50" or arguments.random_weights:
+        if len(SHAPES[name]) == 3 and (name != "resnet50" or arguments.random_weights):
             calibrate(model, SHAPES[name], photos)
         torch.save(model.eval().state_dict(), arguments.folder / f"{name}.pt")
         if name.startswith("yolo"):
