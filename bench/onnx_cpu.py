@@ -5,11 +5,13 @@ onnx_cpu.py BINARY MODEL.onnx[:SHAPE] ...
 SHAPE, such as 32x128, is that of every input, where the file leaves sizes open. All sides get the same random inputs,
 each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
 Tilewright is timed as the command and as the Python package. A SHAPE such as 1x5-512 is a stream of random lengths,
-each run once, whose mean counts; the command has no such mode.
+each run once, whose mean counts; the command has no such mode. A peer that cannot run a model is left out of its row.
 """
 
 import argparse
+import importlib
 import json
+import math
 import os
 import re
 import statistics
@@ -25,7 +27,7 @@ import numpy as np
 from tables import table
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
-SIDES = ["ONNX Runtime", "OpenVINO", "from Python"]
+SIDES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "from Python": "tilewright"}
 SECONDS, STREAM = 1.0, 60
 Feeds = dict[str, Any]
 
@@ -55,29 +57,40 @@ def opened(peer: str, model: str, threads: int) -> Callable[[Feeds], object]:
 
 
 def time_peer(peer: str, model: str, threads: str, shortest: str, *inputs: str) -> None:
-    """Prints the median in µs, or a stream's mean."""
+    """Prints the µs from opening the file to the first result, and then the median of a run or a stream's mean."""
     feeds = {name: np.load(path) for name, path in (given.split("=", 1) for given in inputs)}
+    importlib.import_module(SIDES[peer])
+    start = time.perf_counter()
     run, times = opened(peer, model, int(threads)), list[float]()
+    run(feeds)
+    first = 1e6 * (time.perf_counter() - start)
     if shortest:
-        run(feeds)
         lengths = np.random.default_rng(0).integers(int(shortest), next(iter(feeds.values())).shape[-1] + 1, STREAM)
         stream = [{name: values[..., :length].copy() for name, values in feeds.items()} for length in lengths]
         start = time.perf_counter()
         for each in stream:
             run(each)
-        return print(1e6 * (time.perf_counter() - start) / STREAM)
-    while sum(times[2:]) < SECONDS or len(times) < 7:
+        return print([first, 1e6 * (time.perf_counter() - start) / STREAM])
+    while sum(times[1:]) < SECONDS or len(times) < 4:
         start = time.perf_counter()
         run(feeds)
         times.append(time.perf_counter() - start)
-    print(1e6 * statistics.median(times[2:]))
+    print([first, 1e6 * statistics.median(times[1:])])
 
 
-def made_up(port: Any, shape: str) -> Any:
-    sizes, random = [int(size) for size in shape.split("x")] if shape else port.shape, np.random.default_rng(0)
+def made_up(port: Any, shape: str, is_speech: bool) -> Any:
+    given, random = [int(size) for size in shape.split("x") if size], np.random.default_rng(0)
+    is_open = not all(isinstance(size, int) for size in port.shape[1:]) or len(port.shape) > 2
+    sizes = given if is_open and given else [size if isinstance(size, int) else 1 for size in port.shape]
+    # Piper's and Kokoro's settings: no noise, and the usual speed.
+    settings = {"scales": np.array([0, 1, 0], "f"), "speed": np.ones(1, "f"), "input_lengths": np.array(given[-1:])}
+    if port.name in settings:
+        return settings[port.name]
     if "int" not in port.type:
-        return random.random(sizes, np.float32)
-    return random.integers(1000, 30000, sizes) if port.name == "input_ids" else np.full(sizes, int("mask" in port.name))
+        return random.random(sizes, np.float32) * (0.1 if is_speech else 1)
+    if port.name.startswith("input"):
+        return random.integers(43, 60, sizes) if is_speech else random.integers(1000, 30000, sizes)
+    return np.full(sizes, int("mask" in port.name))
 
 
 def output_of(*command: object) -> Any:
@@ -88,7 +101,9 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
     model, _, shape = case.partition(":")
     shortest = "".join(re.findall(r"(\d+)-", shape))
     reference = session(model, arguments.threads)
-    feeds = {port.name: made_up(port, re.sub(r"\d+-", "", shape)) for port in reference.get_inputs()}
+    ports = reference.get_inputs()
+    is_speech = any(port.name in ("scales", "speed") for port in ports)
+    feeds = {port.name: made_up(port, re.sub(r"\d+-", "", shape), is_speech) for port in ports}
     wanted = dict(zip((port.name for port in reference.get_outputs()), reference.run(None, feeds), strict=True))
     del reference
     inputs = []
@@ -100,15 +115,22 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
     got = np.load(folder / "got.npz")
     error = np.max([np.linalg.norm(got[name] - want) / np.linalg.norm(want) for name, want in wanted.items()])
 
-    turns = []
-    for _ in range(arguments.rounds):
-        command = [sys.executable, __file__, "--peer"]
-        turns.append([output_of(*command, side, model, arguments.threads, shortest, *inputs) for side in SIDES])
-        if not shortest:
-            turns[-1].append(output_of(arguments.binary, "bench", *options, "--json")[0]["median_us"])
-    times = list(map(statistics.median, zip(*turns, strict=True)))
-    cells = [f"{us / 1e3:,.2f}" for us in times] + [""] * bool(shortest)
-    return [f"{Path(model).stem} {shape}".strip(), *cells, f"{min(times[:2]) / times[-1]:.2f}×", f"{error:.1e}"]
+    def turn(side: str) -> Any:
+        try:
+            return output_of(sys.executable, __file__, "--peer", side, model, arguments.threads, shortest, *inputs)
+        except subprocess.CalledProcessError:
+            return [math.inf] * 2
+
+    def command() -> list[float]:
+        row = output_of(arguments.binary, "bench", *options, "--json")[0]
+        return [1e3 * (row["open_ms"] + row["compile_ms"]), row["median_us"]]
+
+    turns = [[*map(turn, SIDES), *([] if shortest else [command()])] for _ in range(arguments.rounds)]
+    firsts, times = np.median(turns, axis=0).T
+    cells = [f"{us / 1e3:,.2f}" if us < math.inf else "" for us in times] + [""] * bool(shortest)
+    opening = [f"{min(firsts[:2]) / 1e3:,.0f}", f"{firsts[2] / 1e3:,.0f}"]
+    name, ratio = f"{Path(model).stem} {shape}".strip(), f"{min(times[:2]) / times[-1]:.2f}×"
+    return [name, *cells, ratio, f"{error:.1e}", *opening]
 
 
 def main() -> None:
@@ -120,7 +142,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(case, arguments, Path(folder)) for case in arguments.cases]
-    table("ONNX models, ms", ["model", *SIDES, "command", "ratio", "error"], rows)
+    table("ONNX models, ms", ["model", *SIDES, "command", "ratio", "error", "first result: peer", "from Python"], rows)
 
 
 if __name__ == "__main__":

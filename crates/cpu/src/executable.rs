@@ -1,9 +1,9 @@
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
 use tilewright_graph::{ALIGNMENT, Buffer, Engine, Executable, Place, Plan, Replay, Result, Timed, Work};
 
 use crate::Context;
@@ -35,9 +35,9 @@ struct Frame {
 impl Compiled {
     pub fn new(context: Arc<Context>, plan: Arc<Plan>) -> Result<Compiled> {
         // Equal work, as in the layers of a model, shares one kernel.
-        let (mut kernels, mut known) = (Vec::<Arc<dyn Kernel>>::with_capacity(plan.steps.len()), HashMap::new());
+        let (mut kernels, mut known) = (Vec::<Arc<dyn Kernel>>::with_capacity(plan.steps.len()), FxHashMap::default());
         for step in &plan.steps {
-            let roles = Vec::from_iter(step.inputs.iter().map(|&value| plan.values[value].role));
+            let roles = smallvec::SmallVec::<_, 8>::from_iter(step.inputs.iter().map(|&value| plan.values[value].role));
             let kernel = match known.entry((&step.work, roles)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
@@ -57,9 +57,15 @@ impl Compiled {
         Ok(Compiled { context, plan, kernels, phases, tasks, scratch_bytes })
     }
 
-    fn frame(&self, inputs: &[Option<Buffer>], into: &[Buffer], pool: &mut Pool) -> Result<Frame> {
+    fn frame(
+        &self,
+        inputs: &[Option<Buffer>],
+        into: &[Buffer],
+        arena: fn(usize) -> Result<Block>,
+        pool: &mut Pool,
+    ) -> Result<Frame> {
         let plan = &self.plan;
-        let mut held = Vec::new();
+        let mut held = Vec::with_capacity(2 * inputs.len() + 1);
         let mut hold = |plain: Arc<Plain>| {
             held.push(plain);
             held[held.len() - 1].region()
@@ -68,7 +74,7 @@ impl Compiled {
 
         let (shared_at, shared_bytes) =
             (plan.arena_bytes.next_multiple_of(ALIGNMENT), self.kernels.iter().map(|k| k.shared_bytes()).max());
-        let arena = hold(own(shared_at + shared_bytes.unwrap_or(0))?);
+        let arena = hold(Arc::new(Plain::Owned(arena(shared_at + shared_bytes.unwrap_or(0))?)));
         let given = into.iter().map(|buffer| Data::of(buffer)?.overwrite());
         let outputs = given.chain(plan.outputs.iter().skip(into.len()).map(|ty| own(ty.bytes())));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
@@ -150,7 +156,7 @@ impl Executable for Compiled {
 
     fn run(&self, inputs: &[Buffer], into: &[Buffer]) -> Result<Vec<Buffer>> {
         let pool = &mut *self.context.pool.lock();
-        let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), into, pool)?;
+        let frame = self.frame(&inputs.iter().cloned().map(Some).collect::<Vec<_>>(), into, Block::brief, pool)?;
         self.execute(&frame, pool)?;
         let new = frame.outputs.into_iter().skip(into.len()).map(|plain| Arc::new(Data::new(plain)) as Buffer);
         Ok(into.iter().cloned().chain(new).collect())
@@ -158,11 +164,11 @@ impl Executable for Compiled {
 
     fn profile(&self, inputs: &[Buffer]) -> Result<Vec<Timed>> {
         let pool = &mut *self.context.pool.lock();
-        self.time_phases(&self.frame(&Vec::from_iter(inputs.iter().cloned().map(Some)), &[], pool)?, pool)
+        self.time_phases(&self.frame(&Vec::from_iter(inputs.iter().cloned().map(Some)), &[], Block::brief, pool)?, pool)
     }
 
     fn bind(self: Arc<Self>, inputs: &[Option<Buffer>]) -> Result<Box<dyn Replay>> {
-        let frame = self.frame(inputs, &[], &mut self.context.pool.lock())?;
+        let frame = self.frame(inputs, &[], Block::reused, &mut self.context.pool.lock())?;
         Ok(Box::new(Bound { compiled: self, frame }))
     }
 }

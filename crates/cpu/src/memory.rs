@@ -8,21 +8,27 @@ use crate::spare::SPARE;
 
 /// From this size blocks are mapped, so that pages cost nothing until they are used and go back when dropped.
 const MIN_MAPPED: usize = 64 << 10;
+const MAX_ROUNDED: usize = 64 << 20;
 const CACHE_LINE: usize = 64;
 
 /// Asks for the cache lines of `bytes` bytes that lie `ahead` bytes past the start of `data`, wherever that is.
 #[inline(always)]
 pub fn prefetch<T>(data: &[T], ahead: usize, bytes: usize) {
-    for line in (ahead..ahead + bytes).step_by(CACHE_LINE) {
-        let _address = data.as_ptr().cast::<i8>().wrapping_add(line);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is only a hint, and never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address)
-        };
-        #[cfg(target_arch = "aarch64")]
-        crate::neon::prefetch(_address.addr());
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch_line(data.as_ptr().wrapping_byte_add(ahead).wrapping_byte_add(line * CACHE_LINE));
     }
+}
+
+#[inline(always)]
+pub fn prefetch_line<T>(address: *const T) {
+    let _address = address.cast::<i8>();
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address)
+    };
+    #[cfg(target_arch = "aarch64")]
+    crate::neon::prefetch(_address.addr());
 }
 
 /// Memory from the system, which starts on a cache line.
@@ -90,11 +96,24 @@ impl Block {
 
     /// The same for a run's results, which come and go. It holds whatever its last owner left.
     pub fn reused(len: usize) -> Result<Block> {
+        // Sizes are rounded up by at most a quarter, so that a slightly larger result fits too.
+        let room = len.checked_next_multiple_of((1 << len.max(4).ilog2()) / 4).unwrap_or(len);
+        Block::spare(len, len.saturating_add(len / 4), room)
+    }
+
+    /// The same for one that is given back when the run ends. Any size will do, and a new one has room for larger runs,
+    /// which costs nothing until they use it.
+    pub fn brief(len: usize) -> Result<Block> {
+        Block::spare(len, usize::MAX, if len <= MAX_ROUNDED { len.next_power_of_two() } else { len })
+    }
+
+    /// A spare block of at most `most` bytes, or else a new one of `room`.
+    fn spare(len: usize, most: usize, room: usize) -> Result<Block> {
         if len == 0 {
             return Ok(Block::EMPTY);
         }
-        let (room, spare) = (len.max(CACHE_LINE), SPARE.lock().take(len.max(CACHE_LINE)));
-        let allocation = if spare.is_some() { spare } else { Block::dense(room)?.allocation.take() };
+        let spare = SPARE.lock().take(len..=most.max(CACHE_LINE));
+        let allocation = if spare.is_some() { spare } else { Block::dense(room.max(CACHE_LINE))?.allocation.take() };
         let region = allocation.as_ref().map_or(Region::EMPTY, |allocation| allocation.region.part(0, len));
         Ok(Block { region, allocation, is_reused: true })
     }
@@ -152,8 +171,9 @@ impl Region {
         Region { start: self.locate(offset, len), len }
     }
 
+    /// Where `count` elements from the `first`th start.
     #[inline(always)]
-    fn locate<T>(&self, first: usize, count: usize) -> *mut T {
+    pub fn locate<T>(&self, first: usize, count: usize) -> *mut T {
         let (start, room) = (self.start.cast::<T>(), self.len / size_of::<T>());
         assert!(first <= room && count <= room - first && start.is_aligned(), "a kernel left its buffer");
         start.wrapping_add(first)

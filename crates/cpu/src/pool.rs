@@ -85,6 +85,8 @@ impl Pool {
     /// Runs `phases[p]` tasks of each phase `p`, phase after phase, with this much scratch for every thread.
     pub fn run(&mut self, phases: &[usize], scratch_bytes: usize, work: Work) -> Result<()> {
         if scratch_bytes > self.scratch_bytes {
+            // Room to grow costs nothing until it is used, and saves the faults of a new block for each larger shape.
+            let scratch_bytes = scratch_bytes.max((4 * scratch_bytes).min(MAX_KEPT_SCRATCH));
             for scratch in &self.shared.scratch {
                 scratch.lock().block = Block::zeroed(scratch_bytes)?;
             }

@@ -1,6 +1,7 @@
 //! Freed blocks, kept so that a result costs neither a mapping nor its page faults.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use parking_lot::Mutex;
 
@@ -24,9 +25,9 @@ impl Spare {
         Spare { blocks: VecDeque::new(), bytes: 0 }
     }
 
-    /// The latest that holds `len` bytes and wastes no more than a quarter of that.
-    pub fn take(&mut self, len: usize) -> Option<Allocation> {
-        let at = self.blocks.iter().rposition(|block| block.len() >= len && block.len() - len <= len / 4)?;
+    /// The latest whose size is within this range.
+    pub fn take(&mut self, sizes: RangeInclusive<usize>) -> Option<Allocation> {
+        let at = self.blocks.iter().rposition(|block| sizes.contains(&block.len()))?;
         self.remove(at)
     }
 
@@ -61,8 +62,8 @@ mod tests {
     fn blocks_are_reused_if_they_fit_and_few_are_kept() {
         let (mut spare, block) = (Spare::new(), |len| Allocation::zeroed(len).unwrap());
         [1000, 5000].into_iter().for_each(|len| spare.keep(block(len)));
-        assert!(spare.take(2000).is_none() && spare.take(5001).is_none());
-        assert_eq!(spare.take(4500).map(|block| block.len()), Some(5000));
+        assert!(spare.take(2000..=2500).is_none() && spare.take(5001..=usize::MAX).is_none());
+        assert_eq!(spare.take(4500..=5000).map(|block| block.len()), Some(5000));
 
         (0..2 * MAX_BLOCKS).for_each(|_| spare.keep(block(100)));
         assert_eq!(spare.bytes, 100 * MAX_BLOCKS);

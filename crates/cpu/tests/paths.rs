@@ -8,7 +8,8 @@ use tilewright_graph::DType::{self, *};
 use tilewright_graph::ReduceOp::{Max, Min, Product, Sum};
 use tilewright_graph::packed::{Format, Packing};
 use tilewright_graph::{
-    Backend, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Scoring, Slide, Tiling, Type, reference,
+    Backend, BinaryOp, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Scoring, Slide, Tiling, Type, UnaryOp,
+    reference,
 };
 
 /// A graph and its inputs' elements.
@@ -35,7 +36,7 @@ impl Case {
         order[shape.len() - 2..].rotate_left(is_transposed.into());
         let ty = Type::new(dtype, Vec::from_iter(order.iter().map(|&axis| shape[axis]))).unwrap();
         let x = self.input(ty, role, |bits| f64::from(bits >> 24) / if dtype.is_float() { 127.3 } else { 2.0 } - 0.5);
-        self.op(Op::Permute(order), &[x])
+        self.op(Op::Permute(order.into()), &[x])
     }
 
     fn words(&mut self, shape: &[usize], value: impl Fn(u32) -> u32) -> NodeId {
@@ -43,7 +44,7 @@ impl Case {
     }
 
     fn op(&mut self, op: Op, operands: &[NodeId]) -> NodeId {
-        self.graph.push(op, operands.to_vec()).unwrap()
+        self.graph.push(op, operands.into()).unwrap()
     }
 
     /// Checks one more op on every instruction set.
@@ -129,7 +130,7 @@ fn scatters_keep_their_order() {
             let mut case = Case::default();
             let [base, updates] = [n, m].map(|len| case.numbers(dtype, &[outer, len, inner], false, Role::Data));
             let indices = case.words(&[outer, m, shared], |bits| bits % (n as u32 + 2));
-            let indices = case.op(Op::Broadcast(vec![outer, m, inner]), &[indices]);
+            let indices = case.op(Op::Broadcast([outer, m, inner].into()), &[indices]);
             case.check(Op::Scatter(join), &[base, indices, updates]);
         }
     }
@@ -172,6 +173,53 @@ fn matmuls_take_every_layout_and_role() {
 }
 
 #[test]
+fn whole_numbers_are_multiplied_as_integers() {
+    for ([m, n, k], role) in
+        [([1, 40, 40_000], Role::Weight), ([29, 70, 603], Role::Weight), ([100, 9, 17], Role::Data)]
+    {
+        // With one sign and large values, the longest sum would not fit an i32.
+        let (mut case, least) = (Case::default(), if m == 1 { 240.0 } else { -255.0 });
+        let number = |bits: u32| (f64::from(bits % 511) - 255.0).max(least);
+        let a = case.input(Type::new(F32, [m, k]).unwrap(), Role::Data, number);
+        let b = case.input(Type::new(BF16, [n, k]).unwrap(), role, number);
+        case.check(Op::WholeMatmul, &[a, b]);
+    }
+}
+
+#[test]
+fn short_rows_are_taken_in_rectangles() {
+    for [rows, len] in [[16, 8], [50, 9], [17, 16], [40, 23], [19, 40], [33, 100], [5, 70]] {
+        let mut case = Case::default();
+        let wider = case.numbers(F32, &[rows, len + 3], false, Role::Data);
+        let x = case.op(Op::Slice { axis: 1, start: 2, len, step: 1 }, &[wider]);
+        let [row, column] = [[1, len], [rows, 1]].map(|shape| {
+            let values = case.numbers(F32, &shape, false, Role::Data);
+            case.op(Op::Broadcast([rows, len].into()), &[values])
+        });
+        let sum = case.op(Op::Binary(BinaryOp::Add), &[x, row]);
+        let (is_low, bent) =
+            (case.op(Op::Binary(BinaryOp::Lt), &[sum, column]), case.op(Op::Unary(UnaryOp::Gelu), &[sum]));
+        let chosen = case.op(Op::Select, &[is_low, bent, column]);
+        let product = case.op(Op::Binary(BinaryOp::Mul), &[chosen, sum]);
+        case.check(Op::Concat(1), &[product, wider]);
+    }
+}
+
+#[test]
+fn floats_saturate_to_narrow_integers() {
+    for (dtype, rounding) in
+        [U8, I8, U16, I16].into_iter().zip([UnaryOp::Round, UnaryOp::Floor, UnaryOp::Neg, UnaryOp::Abs])
+    {
+        let mut case = Case::default();
+        let value = |bits: u32| if bits % 50 == 0 { f64::NAN } else { f64::from(bits as i32 >> (bits % 32)) / 2.0 };
+        let x = case.input(Type::new(F32, [1000]).unwrap(), Role::Data, value);
+        let rounded = case.op(Op::Unary(rounding), &[x]);
+        let narrow = case.op(Op::Cast(dtype), &[rounded]);
+        case.check(Op::Cast(F32), &[narrow]);
+    }
+}
+
+#[test]
 fn half_types_are_multiplied_and_rounded() {
     for (dtype, m) in [(BF16, 1), (BF16, 29), (F16, 29)] {
         let mut case = Case::default();
@@ -209,7 +257,7 @@ fn attention_takes_few_queries_and_many() {
 #[test]
 fn quantised_products_are_exact_on_bytes() {
     let affine = [4, 8].map(|bits| Format::Affine { bits, group: 64, dtype: BF16 });
-    for (format, m) in Format::BLOCKS.into_iter().chain(affine).flat_map(|format| [1, 2, 11].map(|m| (format, m))) {
+    for (format, m) in Format::BLOCKS.into_iter().chain(affine).flat_map(|format| [1, 2, 11, 29].map(|m| (format, m))) {
         let (mut case, packing) = (Case::default(), Packing::new(format.layout().unwrap(), 40, 512).unwrap());
         let byte = |bits: u32| f64::from((bits as i32 >> 22).clamp(-127, 127));
         let a = case.input(Type::new(F32, [m, 512]).unwrap(), Role::Data, byte);

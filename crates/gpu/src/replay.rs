@@ -69,7 +69,7 @@ pub(crate) fn warm_up<D: Driver>(context: &Context<D>, feeds: &[Type]) -> Result
 fn copy_recipe<D: Driver>(context: &Context<D>, bytes: usize) -> Result<Recipe> {
     let dims = vec![bytes / 4];
     let load = Term { op: TermOp::Load { input: 0, view: View::dense(&dims) }, dtype: DType::U32 };
-    let work = Work::Map(Map { expr: Expr { dims, terms: vec![load] }, per_row: false });
+    let work = Work::Map(Map { expr: Expr { dims: dims.into(), terms: vec![load] }, per_row: false });
     let inputs = vec![Input { dtype: DType::U32, is_weight: false, settled: false }];
     Ok(kernels::build(&Site { work: &work, inputs, capabilities: context.driver.capabilities() })?.remove(0))
 }

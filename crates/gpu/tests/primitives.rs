@@ -17,7 +17,7 @@ fn operand(shape: &[usize], element: impl Fn(u32) -> u32) -> Operand {
 fn check(op: Op, operands: &[Operand]) {
     let mut graph = Graph::default();
     let inputs = operands.iter().map(|(shape, _)| Op::Input(Type::new(DType::U32, &shape[..]).unwrap(), Role::Data));
-    let inputs = inputs.map(|input| graph.push(input, vec![]).unwrap()).collect();
+    let inputs = inputs.map(|input| graph.push(input, [].into()).unwrap()).collect();
     let result = graph.push(op.clone(), inputs).unwrap();
     graph.finish(vec![result]).unwrap();
     let widened = |words: &[u32]| words.iter().map(|&word| f64::from(word)).collect::<Vec<_>>();

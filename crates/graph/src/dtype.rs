@@ -5,7 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use self::DType::*;
-use crate::{Result, ensure};
+use crate::{Result, Sizes, ensure};
 
 /// The type of a tensor's elements. Integer arithmetic wraps.
 ///
@@ -155,7 +155,7 @@ impl fmt::Display for DType {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Type {
     dtype: DType,
-    shape: Vec<usize>,
+    shape: Sizes,
 }
 
 impl Type {
@@ -163,8 +163,8 @@ impl Type {
     pub const MAX_ELEMENTS: usize = isize::MAX as usize >> 15;
 
     /// Fails if the shape holds more than [`Type::MAX_ELEMENTS`].
-    pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self> {
-        let shape = shape.into();
+    pub fn new(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = Sizes::from(shape.as_ref());
         let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
         ensure!(count.is_some_and(|count| count <= Self::MAX_ELEMENTS), "shape {shape:?} has too many elements");
         Ok(Type { dtype, shape })

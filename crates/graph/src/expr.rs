@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{BinaryOp, DType, ReduceOp, UnaryOp, View};
+use crate::{BinaryOp, DType, ReduceOp, Sizes, UnaryOp, View};
 
 /// A term's index in its expression.
 pub type TermId = usize;
@@ -103,7 +103,7 @@ pub struct Term {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expr {
     /// The space: at least one axis, none empty.
-    pub dims: Vec<usize>,
+    pub dims: Sizes,
     /// Arguments come first; the last term is the result.
     pub terms: Vec<Term>,
 }
@@ -166,6 +166,14 @@ impl Expr {
             });
         }
         uniform
+    }
+
+    /// The inputs that its terms read, once for each term.
+    pub fn inputs(&self) -> impl Iterator<Item = usize> + Clone {
+        self.terms.iter().filter_map(|term| match term.op {
+            TermOp::Load { input, .. } | TermOp::Gather { input, .. } => Some(input),
+            _ => None,
+        })
     }
 
     pub(crate) fn inputs_mut(&mut self) -> impl Iterator<Item = &mut usize> {
@@ -231,8 +239,8 @@ pub(crate) struct ExprBuilder {
 impl ExprBuilder {
     /// An empty expression over `dims`; a scalar is one row of one.
     pub fn new(dims: &[usize]) -> Self {
-        let dims = if dims.is_empty() { vec![1] } else { dims.to_vec() };
-        ExprBuilder { expr: Expr { dims, terms: Vec::with_capacity(8) } }
+        let dims = if dims.is_empty() { &[1] } else { dims }.into();
+        ExprBuilder { expr: Expr { dims, terms: Vec::new() } }
     }
 
     pub fn push(&mut self, mut op: TermOp, dtype: DType) -> TermId {

@@ -1,6 +1,8 @@
 use std::fmt;
 
-use crate::{Op, Result, Role, Type, ensure};
+use smallvec::SmallVec;
+
+use crate::{Op, Result, Role, Sizes, Type, ensure};
 
 /// A node's index in its graph.
 pub type NodeId = usize;
@@ -11,7 +13,7 @@ pub struct Node {
     /// What it computes.
     pub op: Op,
     /// Earlier nodes.
-    pub operands: Vec<NodeId>,
+    pub operands: Sizes,
     /// The result's type.
     pub ty: Type,
 }
@@ -24,12 +26,23 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// An empty one with room for this many nodes.
+    pub fn with_capacity(nodes: usize) -> Graph {
+        Graph { nodes: Vec::with_capacity(nodes), outputs: Vec::new() }
+    }
+
     /// Adds a node, after checking its operands.
-    pub fn push(&mut self, op: Op, operands: Vec<NodeId>) -> Result<NodeId> {
+    pub fn push(&mut self, op: Op, operands: Sizes) -> Result<NodeId> {
         ensure!(operands.iter().all(|&id| id < self.nodes.len()), "an operand of {op:?} is not in the graph");
-        let ty = op.infer(&operands.iter().map(|&id| &self.nodes[id].ty).collect::<Vec<_>>())?;
-        self.nodes.push(Node { op, operands, ty });
-        Ok(self.nodes.len() - 1)
+        let ty = op.infer(&operands.iter().map(|&id| &self.nodes[id].ty).collect::<SmallVec<_, 4>>())?;
+        Ok(self.push_checked(Node { op, operands, ty }))
+    }
+
+    /// Adds a node whose type [`Op::infer`] has given for the types of these operands.
+    #[inline]
+    pub fn push_checked(&mut self, node: Node) -> NodeId {
+        self.nodes.push(node);
+        self.nodes.len() - 1
     }
 
     /// Names the results, and checks that no update of state can race with another use of it.

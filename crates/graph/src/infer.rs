@@ -1,7 +1,7 @@
 //! The type of each op's result.
 
 use crate::DType::{self, Bool, F32, I32, U32};
-use crate::{Error, Op, PoolShape, ReduceOp, Result, RowFunction, Scoring, Type, ensure};
+use crate::{Error, Op, PoolShape, ReduceOp, Result, RowFunction, Scoring, Sizes, Type, ensure};
 
 /// The longest axis that is indexed, so that an index also fits an i32.
 const MAX_INDEXED: usize = i32::MAX as usize;
@@ -46,7 +46,7 @@ impl Op {
                 let rank = x.shape().len();
                 let complete = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
                 ensure!(complete, "{order:?} is not an order of the axes of {x}");
-                Type::new(x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect::<Vec<_>>())
+                Type::new(x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect::<Sizes>())
             }
             (Op::Broadcast(shape), [x]) => {
                 let fits = shape.len() >= x.shape().len()
@@ -111,7 +111,7 @@ impl Op {
                 ensure!(fits, "cannot find thresholds of {keys} weighted by {weights} for {targets}");
                 Ok((*targets).clone())
             }
-            (Op::Matmul(_), [a, b]) => {
+            (Op::Matmul(_) | Op::WholeMatmul, [a, b]) => {
                 let rank = a.shape().len();
                 let fits = rank >= 2 && differ_only_at(rank - 2, a, b) && are_single(operands);
                 ensure!(fits, "cannot multiply {a} by the transpose of {b}");
@@ -156,7 +156,7 @@ impl Op {
 }
 
 fn resized(ty: &Type, dtype: DType, axis: usize, size: usize) -> Result<Type> {
-    let mut shape = ty.shape().to_vec();
+    let mut shape = Sizes::from(ty.shape());
     shape[axis] = size;
     Type::new(dtype, shape)
 }

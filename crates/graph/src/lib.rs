@@ -41,5 +41,5 @@ pub use scalar::{BinaryOp, ReduceOp, UnaryOp, cast};
 pub use step::{
     Attention, Branch, Map, Matmul, PagedAttention, Part, Pick, Scan, Scatter, Sort, Step, Threshold, Work,
 };
-pub use view::View;
+pub use view::{Sizes, View};
 pub use window::{Fold, Slide, Sliding};

@@ -69,7 +69,7 @@ pub(crate) fn infer(packing: Option<Packing>, operands: &[&Type]) -> Result<Type
 pub(crate) fn lower(packing: Option<Packing>, a: Expr, b: &Type, values: &[usize], result: &Type) -> Matmul {
     let (rank, n) = (a.dims.len(), result.shape()[a.dims.len() - 1]);
     let mut matrix = ExprBuilder::new(&[&a.dims[..rank - 2], &[n, a.width()]].concat());
-    let view = View { offset: 0, strides: vec![0; rank] };
+    let view = View { offset: 0, strides: vec![0; rank].into() };
     if let Some(&choices) = values.get(1) {
         let index = matrix.push(TermOp::Load { input: choices, view: View::dense(&[a.dims[0], 1, 1]) }, DType::U32);
         let (view, rows) = (if packing.is_some() { view } else { View::dense(&[1, n, a.width()]) }, b.shape()[0]);
@@ -81,7 +81,7 @@ pub(crate) fn lower(packing: Option<Packing>, a: Expr, b: &Type, values: &[usize
     epilogue.push(TermOp::Product(0), DType::F32);
     let layouts = packing.iter().map(|packing| packing.layout).collect();
     let branch = Branch { matrices: vec![matrix.expr], layouts, epilogue: epilogue.finish(result.dtype()) };
-    Matmul { a, branches: vec![branch], tiling: Tiling::default() }
+    Matmul { a, branches: vec![branch], tiling: Tiling::default(), is_whole: false }
 }
 
 /// The reference's result.

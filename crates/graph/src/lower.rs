@@ -7,14 +7,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::expr::ExprBuilder;
 use crate::{
     Attention, Branch, Custom, CustomStep, DType, Expr, Graph, Map, Matmul, Node, NodeId, Op, PagedAttention, Part,
-    Pick, Place, PoolShape, Result, Role, Scan, Scatter, Sort, Strided, TermId, TermOp, Threshold, Type, Value, View,
-    Work, terms,
+    Pick, Place, PoolShape, Result, Role, Scan, Scatter, Sizes, Sort, Strided, TermId, TermOp, Threshold, Type, Value,
+    View, Work, terms,
 };
 
 /// A step whose work still names the plan's values directly.
 pub(crate) struct Draft {
     pub work: Work,
-    pub outputs: Vec<usize>,
+    pub outputs: Sizes,
 }
 
 /// Where a node's elements are.
@@ -38,7 +38,10 @@ struct Lowering<'a> {
 }
 
 pub(crate) fn lower(graph: &Graph) -> Result<(Vec<Value>, Vec<Draft>)> {
-    let mut lowering = Lowering { nodes: graph.nodes(), ..Lowering::default() };
+    let count = graph.nodes().len();
+    let (aliases, values, drafts) =
+        (Vec::with_capacity(count), Vec::with_capacity(count * 2 / 3), Vec::with_capacity(count / 3));
+    let mut lowering = Lowering { nodes: graph.nodes(), aliases, values, drafts, ..Lowering::default() };
     for node in graph.nodes() {
         let alias = lowering.node(node)?;
         lowering.aliases.push(alias);
@@ -122,9 +125,12 @@ impl<'a> Lowering<'a> {
         let dtype = node.ty.dtype();
         let is_empty = |operand: usize| nodes[operands[operand]].ty.count() == 0;
         let mut e = ExprBuilder::new(node.ty.shape());
+        if matches!(node.op, Op::Unary(_) | Op::Binary(_)) {
+            e.expr.terms.reserve_exact(operands.len() + 1);
+        }
         match node.op {
             Op::Reduce(op) if is_empty(0) => e.push(TermOp::Const(op.identity(dtype)), dtype),
-            Op::Matmul(_) | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
+            Op::Matmul(_) | Op::WholeMatmul | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
             // Only those with no results get here.
             Op::Conv(_) | Op::Pool(..) => e.constant(dtype, 0.0),
             Op::Attention(_) if is_empty(1) => e.constant(dtype, 0.0),
@@ -157,11 +163,18 @@ impl<'a> Lowering<'a> {
                 let [keys, weights, targets] = [0, 1, 2].map(|i| self.loaded(operands[i]));
                 return Ok(Work::Threshold(Threshold { keys, weights, targets }));
             }
-            Op::Matmul(tiling) => {
+            Op::Matmul(_) | Op::WholeMatmul => {
+                let tiling = if let Op::Matmul(tiling) = node.op { tiling } else { Default::default() };
+                e.expr.terms.reserve_exact(1);
                 e.push(TermOp::Product(0), DType::F32);
                 let branch =
                     Branch { matrices: vec![self.loaded(operands[1])], layouts: Vec::new(), epilogue: e.finish(dtype) };
-                return Ok(Work::Matmul(Matmul { a: self.loaded(operands[0]), branches: vec![branch], tiling }));
+                return Ok(Work::Matmul(Matmul {
+                    a: self.loaded(operands[0]),
+                    branches: vec![branch],
+                    tiling,
+                    is_whole: node.op == Op::WholeMatmul,
+                }));
             }
             Op::Linear(packing) => {
                 let (a, values) =
@@ -171,7 +184,7 @@ impl<'a> Lowering<'a> {
             Op::Attention(scoring) => {
                 let ([q, k, v], mask) =
                     ([0, 1, 2].map(|i| self.loaded(operands[i])), operands.get(3).map(|&id| self.loaded(id)));
-                return Ok(Work::Attention(Box::new(Attention { q, k, v, mask, scoring })));
+                return Ok(Work::Attention(Box::new(Attention { q, k, v, mask, scoring, joins_heads: false })));
             }
             Op::PagedAttention(scoring) => {
                 let pool = &nodes[operands[3]].ty;
@@ -195,7 +208,7 @@ impl<'a> Lowering<'a> {
             }
             Op::Gather(axis) => self.gather(&mut e, axis, operands[0], operands[1]),
             _ => {
-                let arguments: Vec<_> = operands.iter().map(|&id| self.load(&mut e, id)).collect();
+                let arguments: Sizes = operands.iter().map(|&id| self.load(&mut e, id)).collect();
                 terms::function(&mut e, node, &arguments)
             }
         };
@@ -233,6 +246,7 @@ impl<'a> Lowering<'a> {
 
     fn converted(&self, id: NodeId, dtype: DType) -> Expr {
         let mut e = ExprBuilder::new(self.nodes[id].ty.shape());
+        e.expr.terms.reserve_exact(1);
         self.load(&mut e, id);
         e.finish(dtype)
     }
@@ -259,7 +273,7 @@ impl<'a> Lowering<'a> {
         let value = self.values.len();
         self.values.push(Value { ty: ty.clone(), role: Role::Data, place: Place::Arena(0) });
         if ty.count() > 0 {
-            self.drafts.push(Draft { work, outputs: vec![value] });
+            self.drafts.push(Draft { work, outputs: [value].into() });
         }
         value
     }

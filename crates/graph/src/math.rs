@@ -257,6 +257,39 @@ const ERFC_LOGARITHM: [f32; 9] = [
     -5.364941,
 ];
 
+/// Two to the `x`, for `x` within a half of zero, by a minimax fit.
+#[inline(always)]
+fn small_exp2<R: Real>(x: R) -> R {
+    polynomial(x, [0.0013264742, 0.009671518, 0.055507336, 0.24022242, LN_2 - 1.8e-7, 1.0])
+}
+
+/// `x / (1 + exp(-x))`.
+#[inline(always)]
+pub fn silu<R: Real>(x: R) -> R {
+    let c = |value| x.constant(value);
+    // At the lower end the power of two is infinite.
+    let raised = x.if_below(c(-88.9), c(-88.9), x);
+    let tame = c(80.0).if_below(raised, c(80.0), raised);
+    let rounded = tame.fma(c(-LOG2_E), c(ROUNDER));
+    let power = R::from_bits_plus(rounded.bits_plus(0) << 23, 1f32.to_bits());
+    x / small_exp2(tame.fma(c(-LOG2_E), rounded.fma(c(-1.0), c(ROUNDER)))).fma(power, c(1.0))
+}
+
+/// `x` times the normal distribution's share below `x`, to within 2e-7 of `|x|`.
+#[inline(always)]
+pub fn gelu<R: Real>(x: R) -> R {
+    // A minimax fit of the binary logarithm of the share below `-size`, up to 6, where that share is 1e-9.
+    const TAIL: [f32; 8] =
+        [4.8299203e-06, -2.430461e-05, -0.000510687, 0.007514416, -0.05277272, -0.45913196, -1.151112, -1.0];
+    let (c, size) = (|value| x.constant(value), magnitude(x));
+    let size = size.if_below(c(6.0), size, c(0.0));
+    let exponent = polynomial(size, TAIL);
+    let rounded = exponent + ROUNDER;
+    let fraction = small_exp2((rounded + -ROUNDER).fma(c(-1.0), exponent));
+    let negated_power = R::from_bits_plus(rounded.bits_plus(0) << 23, (-1f32).to_bits());
+    (size * negated_power).fma(fraction, x.if_below(c(0.0), c(0.0), x))
+}
+
 #[inline(always)]
 fn magnitude<R: Real>(x: R) -> R {
     R::from_bits_plus(x.bits_plus(0) & 0x7fff_ffff, 0)
@@ -297,6 +330,15 @@ mod tests {
             assert_close(x, log(x), f64::from(x).ln(), 0.0);
             assert_close(x, tanh(x), f64::from(x).tanh(), 3e-8 * f64::from(x.abs().min(1.0)));
             assert_close(x, erf(x), libm::erf(x.into()), 2e-45);
+        }
+    }
+
+    #[test]
+    fn silu_and_gelu_match_their_formulas() {
+        for x in floats().filter(|&x| x != f32::NEG_INFINITY) {
+            let (wide, floor) = (f64::from(x), f64::from(x.abs().min(6.0)));
+            assert_close(x, silu(x), wide / (1.0 + (-wide).exp()), 2e-45 + 1e-9 * floor);
+            assert_close(x, gelu(x), 0.5 * wide * libm::erfc(-wide / std::f64::consts::SQRT_2), 2e-45 + 2e-7 * floor);
         }
     }
 

@@ -1,4 +1,4 @@
-use crate::{BinaryOp, Custom, DType, Error, ReduceOp, Result, Slide, Type, UnaryOp, ensure};
+use crate::{BinaryOp, Custom, DType, Error, ReduceOp, Result, Sizes, Slide, Type, UnaryOp, ensure};
 
 /// What a plan may assume of an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,11 +31,11 @@ pub enum Op {
     /// The same bits as another type of the same size, 32 or 64 bits.
     Bitcast(DType),
     /// The same elements in another shape.
-    Reshape(Vec<usize>),
+    Reshape(Sizes),
     /// Axis `i` of the result is axis `order[i]` of the operand.
-    Permute(Vec<usize>),
+    Permute(Sizes),
     /// Repeats axes of size 1, and adds leading ones.
-    Broadcast(Vec<usize>),
+    Broadcast(Sizes),
     /// `len` elements along one axis, from `start`, `step` apart.
     #[allow(missing_docs)]
     Slice { axis: usize, start: usize, len: usize, step: usize },
@@ -62,6 +62,8 @@ pub enum Op {
     Threshold,
     /// `(a [batch..., m, k], b [batch..., n, k])`, in f32, f16 or bf16, gives `[batch..., m, n]`, summed in f32.
     Matmul(Tiling),
+    /// The same, for floats that are all whole numbers within ±255, which a device may multiply as integers.
+    WholeMatmul,
     /// `(a [m, k], words [1, _])` gives f32 `[m, n]`, the product with the transpose of a quantised matrix. Devices may
     /// round `a` to 8 bits. With u32 `choices [m]` as well, `a` is `[m, 1, k]` and each row meets the matrix that it
     /// chooses, or zeros: of quantised `words [count, _]`, or with no packing of floats `[count, n, k]`.

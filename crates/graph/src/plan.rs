@@ -1,7 +1,7 @@
 use std::fmt;
 
 use crate::lower::{Draft, lower};
-use crate::{Graph, Limits, Result, Role, Step, Type, Work, fuse, memory};
+use crate::{Graph, Limits, Result, Role, Sizes, Step, Type, Work, fuse, memory};
 
 /// Where a value lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +57,13 @@ impl Plan {
 
     /// The same, fusing only as far as a launch can reach.
     pub fn within(graph: &Graph, fusion: Fusion, limits: Limits) -> Result<Plan> {
-        let (mut values, mut drafts) = lower(graph)?;
+        let (values, mut drafts) = lower(graph)?;
         if fusion == Fusion::On {
             drafts = fuse::fuse(&values, drafts, limits);
         }
-        let steps: Vec<Step> = drafts.into_iter().map(seal).collect();
+        let mut steps = Vec::with_capacity(drafts.len());
+        steps.extend(drafts.into_iter().map(seal));
+        let mut values = without_fused(values, &mut steps);
         let arena_bytes = memory::place(&mut values, &steps);
         let inputs = values.iter().filter(|v| matches!(v.place, Place::Input(_))).map(|v| v.ty.clone()).collect();
         let outputs = graph.outputs().iter().map(|&id| graph.nodes()[id].ty.clone()).collect();
@@ -69,9 +71,24 @@ impl Plan {
     }
 }
 
+/// Leaves out the values that fusion has made unnecessary, and renumbers the others.
+fn without_fused(values: Vec<Value>, steps: &mut [Step]) -> Vec<Value> {
+    let mut is_kept = Vec::from_iter(values.iter().map(|value| !matches!(value.place, Place::Arena(_))));
+    steps.iter().flat_map(|step| step.inputs.iter().chain(&step.outputs)).for_each(|&value| is_kept[value] = true);
+    let mut kept = Vec::with_capacity(is_kept.iter().filter(|&&is_kept| is_kept).count());
+    let numbers = Vec::from_iter(values.into_iter().zip(is_kept).map(|(value, is_kept)| {
+        kept.extend(is_kept.then_some(value));
+        kept.len().wrapping_sub(1)
+    }));
+    for Step { inputs, outputs, .. } in steps {
+        inputs.iter_mut().chain(outputs).for_each(|value| *value = numbers[*value]);
+    }
+    kept
+}
+
 /// Numbers a step's inputs from zero, so that its work no longer depends on its place in the plan.
 fn seal(Draft { mut work, outputs }: Draft) -> Step {
-    let mut inputs = Vec::new();
+    let mut inputs = Sizes::new();
     work.for_each_input(|input| {
         *input = inputs.iter().position(|value| value == input).unwrap_or_else(|| {
             inputs.push(*input);

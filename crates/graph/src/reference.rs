@@ -159,7 +159,7 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
             });
             if x[2][i] == 0.0 { u32::MAX.into() } else { reached.map_or(0.0, |(key, _)| *key) }
         }
-        Op::Matmul(_) => {
+        Op::Matmul(_) | Op::WholeMatmul => {
             let (batch, _, column, n) = around(shape.len() - 2);
             dot(row(0, i / n), row(1, batch * n + column))
         }
@@ -297,6 +297,8 @@ fn unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Cos => x.cos(),
         UnaryOp::Tanh => x.tanh(),
         UnaryOp::Erf => libm::erf(x),
+        UnaryOp::Silu => x / (1.0 + (-x).exp()),
+        UnaryOp::Gelu => 0.5 * x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)),
     }
 }
 

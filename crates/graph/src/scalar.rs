@@ -25,6 +25,10 @@ pub enum UnaryOp {
     Cos,
     Tanh,
     Erf,
+    /// `x / (1 + exp(-x))`.
+    Silu,
+    /// `x` times the normal distribution's share below `x`.
+    Gelu,
 }
 
 /// A function of two values of one type.
@@ -116,6 +120,8 @@ impl UnaryOp {
             UnaryOp::Cos => floats!(math::cos, libm::cos),
             UnaryOp::Tanh => floats!(math::tanh, libm::tanh),
             UnaryOp::Erf => floats!(math::erf, libm::erf),
+            UnaryOp::Silu => floats!(math::silu, |x| x / (1.0 + libm::exp(-x))),
+            UnaryOp::Gelu => floats!(math::gelu, |x| 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)),
         }
     }
 }

@@ -1,6 +1,8 @@
 use std::fmt;
 
-use crate::{CustomStep, DType, Expr, PoolShape, ReduceOp, Scoring, Sliding, Tiling, View};
+use smallvec::SmallVec;
+
+use crate::{CustomStep, DType, Expr, PoolShape, ReduceOp, Scoring, Sizes, Sliding, Tiling, View};
 
 /// Stores an expression, densely.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -65,6 +67,8 @@ pub struct Matmul {
     pub branches: Vec<Branch>,
     /// What the caller requires.
     pub tiling: Tiling,
+    /// See [`crate::Op::WholeMatmul`].
+    pub is_whole: bool,
 }
 
 impl Matmul {
@@ -104,6 +108,8 @@ pub struct Attention {
     /// Elementwise.
     pub mask: Option<Expr>,
     pub scoring: Scoring,
+    /// The output is `[batch, queries, heads, dim]`, in place of `[batch, heads, queries, dim]`.
+    pub joins_heads: bool,
 }
 
 /// See [`crate::Op::PagedAttention`]. Indices name the step's inputs.
@@ -153,23 +159,23 @@ pub enum Work {
 }
 
 impl Work {
-    pub(crate) fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+    pub(crate) fn exprs_mut(&mut self) -> SmallVec<&mut Expr, 8> {
         match self {
-            Work::Map(map) => vec![&mut map.expr],
+            Work::Map(map) => [&mut map.expr].into(),
             Work::Matmul(Matmul { a, branches, .. }) => {
                 let rest = branches.iter_mut().flat_map(|b| b.matrices.iter_mut().chain([&mut b.epilogue]));
                 std::iter::once(a).chain(rest).collect()
             }
-            Work::Sliding(sliding) => sliding.exprs_mut(),
+            Work::Sliding(sliding) => sliding.exprs_mut().into(),
             Work::Assemble(parts) => parts.iter_mut().map(|part| &mut part.expr).collect(),
-            Work::Scan(scan) => vec![&mut scan.expr],
-            Work::Scatter(scatter) => vec![&mut scatter.base, &mut scatter.indices, &mut scatter.updates],
-            Work::Sort(sort) => vec![&mut sort.keys],
-            Work::Threshold(search) => vec![&mut search.keys, &mut search.weights, &mut search.targets],
+            Work::Scan(scan) => [&mut scan.expr].into(),
+            Work::Scatter(scatter) => [&mut scatter.base, &mut scatter.indices, &mut scatter.updates].into(),
+            Work::Sort(sort) => [&mut sort.keys].into(),
+            Work::Threshold(search) => [&mut search.keys, &mut search.weights, &mut search.targets].into(),
             Work::Attention(a) => [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).collect(),
-            Work::PagedAttention(attention) => vec![&mut attention.q, &mut attention.k, &mut attention.v],
-            Work::Pick(pick) => vec![&mut pick.scores, &mut pick.logits],
-            Work::Custom(_) => Vec::new(),
+            Work::PagedAttention(attention) => [&mut attention.q, &mut attention.k, &mut attention.v].into(),
+            Work::Pick(pick) => [&mut pick.scores, &mut pick.logits].into(),
+            Work::Custom(_) => SmallVec::new(),
         }
     }
 
@@ -193,9 +199,9 @@ pub struct Step {
     /// What it does.
     pub work: Work,
     /// The plan's values that the work's inputs stand for.
-    pub inputs: Vec<usize>,
+    pub inputs: Sizes,
     /// The plan's values that it writes. Several steps may each write their own part of one.
-    pub outputs: Vec<usize>,
+    pub outputs: Sizes,
 }
 
 /// One line, or with `{:#}` every expression too.

@@ -75,8 +75,10 @@ pub(crate) fn first_position(e: &mut ExprBuilder, x: TermId, wanted: TermId) -> 
     }
     let mut strides = vec![0; e.expr.dims.len()];
     strides[e.expr.dims.len() - 1] = usize::from(e.expr.width() > 1);
-    let (column, nowhere) =
-        (e.push(TermOp::Index(View { offset: 0, strides }), DType::U32), e.constant(DType::U32, f64::MAX));
+    let (column, nowhere) = (
+        e.push(TermOp::Index(View { offset: 0, strides: strides.into() }), DType::U32),
+        e.constant(DType::U32, f64::MAX),
+    );
     let candidate = e.push(TermOp::Select(found, column, nowhere), DType::U32);
     e.reduce(ReduceOp::Min, candidate)
 }

@@ -1,4 +1,10 @@
 use std::fmt;
+use std::iter::repeat_n;
+
+use smallvec::SmallVec;
+
+/// A shape, strides or a few indices. Usual ones need no allocation, which would be most of the time that planning takes.
+pub type Sizes = SmallVec<usize, 4>;
 
 /// An affine map from coordinates to element positions. Axes of size 1 have stride 0, so equal maps compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -6,13 +12,13 @@ pub struct View {
     /// The position of the first element.
     pub offset: usize,
     /// The step along each axis.
-    pub strides: Vec<usize>,
+    pub strides: Sizes,
 }
 
 impl View {
     /// The row-major layout of `dims`.
     pub fn dense(dims: &[usize]) -> View {
-        let mut strides = vec![0; dims.len()];
+        let mut strides = Sizes::from(dims);
         let mut step = 1;
         for (stride, &size) in strides.iter_mut().zip(dims).rev() {
             *stride = if size == 1 { 0 } else { step };
@@ -23,7 +29,10 @@ impl View {
 
     /// The same, repeated along as many new leading axes as make `rank`.
     pub(crate) fn with_rank(&self, rank: usize) -> View {
-        View { offset: self.offset, strides: [&vec![0; rank - self.strides.len()][..], &self.strides].concat() }
+        View {
+            offset: self.offset,
+            strides: repeat_n(0, rank - self.strides.len()).chain(self.strides.iter().copied()).collect(),
+        }
     }
 
     /// The step along the last axis.
@@ -56,7 +65,7 @@ impl View {
             return Some(View::dense(outer_dims));
         }
         // Runs of axes that are contiguous in `self`, innermost first, as (size, stride).
-        let mut runs: Vec<(usize, usize)> = Vec::new();
+        let mut runs = SmallVec::<(usize, usize), 4>::new();
         for (&size, &stride) in dims.iter().zip(&self.strides).rev().filter(|(size, _)| **size > 1) {
             match runs.last_mut() {
                 Some(run) if run.0 * run.1 == stride => run.0 *= size,
@@ -64,7 +73,7 @@ impl View {
             }
         }
         // A dense position is a number with one digit per run. The map is affine if no digit ever carries.
-        let mut reach = vec![0; runs.len()];
+        let mut reach = Sizes::from_iter(repeat_n(0, runs.len()));
         let mut translate = |mut position: usize, times: usize| {
             let mut translated = 0;
             for (&(size, stride), reach) in runs.iter().zip(&mut reach) {
@@ -116,9 +125,9 @@ mod tests {
 
     #[test]
     fn a_transpose_splits_but_does_not_flatten() {
-        let transposed = View { offset: 0, strides: vec![1, 4] };
+        let transposed = View { offset: 0, strides: [1, 4].into() };
         let reshape = |to: &[usize]| transposed.compose(&[4, 6], &View::dense(to), to);
-        assert_eq!(reshape(&[4, 2, 3]), Some(View { offset: 0, strides: vec![1, 12, 4] }));
+        assert_eq!(reshape(&[4, 2, 3]), Some(View { offset: 0, strides: [1, 12, 4].into() }));
         assert_eq!(reshape(&[24]), None);
     }
 }

@@ -62,16 +62,17 @@ impl Array {
 
     /// Bools or signed integers, which fit their type. A single one from the file is compiled in.
     pub fn of_ints(dtype: DType, shape: &[usize], values: Vec<i64>, origin: Origin) -> Array {
+        let known = Known::Ints(values[..].into());
         let tensor = match values[..] {
             [only] if origin < Origin::Shapes => Tensor::full(dtype, shape, only),
-            _ if dtype == DType::I64 => Tensor::from_slice(&values, shape),
+            _ if dtype == DType::I64 => Tensor::from_vec(values, shape),
             _ => {
                 let low_bytes = values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size()));
                 Tensor::from_bytes(dtype, shape, low_bytes.collect())
             }
         };
         let origin = if origin == Origin::Folded { Origin::Stored } else { origin };
-        Array { known: Known::Ints(values.into()), ..Array::new(tensor, origin) }
+        Array { known, ..Array::new(tensor, origin) }
     }
 
     /// A tensor that has its value. The host reads it if it is small.

@@ -63,7 +63,7 @@ impl Call<'_> {
         self.array(index).map(|array| &array.tensor)
     }
 
-    pub fn tensors(&self) -> Vec<&Tensor> {
+    pub fn tensors(&self) -> SmallVec<&Tensor, 4> {
         self.inputs.iter().flatten().map(|array| &array.tensor).collect()
     }
 

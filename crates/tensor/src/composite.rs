@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHasher};
-use tilewright_graph::{Error, Graph, NodeId, Op, Result, Type};
+use tilewright_graph::{Error, Graph, NodeId, Op, Sizes, Type};
 
 use crate::Tensor;
 use crate::tensor::{Recipe, Source};
@@ -34,11 +34,12 @@ pub(crate) struct Template {
 
 impl Template {
     /// Adds its nodes to a graph, and returns the result.
-    pub fn inline(&self, graph: &mut Graph, mut ids: Vec<NodeId>) -> Result<NodeId> {
+    pub fn inline(&self, graph: &mut Graph, mut ids: Sizes) -> NodeId {
         for node in &self.graph.nodes()[self.operands..] {
-            ids.push(graph.push(node.op.clone(), node.operands.iter().map(|&id| ids[id]).collect())?);
+            let operands = node.operands.iter().map(|&id| ids[id]).collect();
+            ids.push(graph.push_checked(tilewright_graph::Node { operands, ..node.clone() }));
         }
-        Ok(ids[self.graph.outputs()[0]])
+        ids[self.graph.outputs()[0]]
     }
 
     fn result(&self) -> &Type {
@@ -56,6 +57,8 @@ impl PartialEq for Template {
         self.id == other.id
     }
 }
+
+impl Eq for Template {}
 
 impl Hash for Template {
     fn hash<H: Hasher>(&self, state: &mut H) {

@@ -276,7 +276,7 @@ impl Device {
 
     /// Zeroed memory on this device that [`Tensor::paged_attention`] and [`Device::eval_into`] update in place.
     pub fn state(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
-        let ty = Type::new(dtype, shape)?;
+        let ty = Type::new(dtype, shape.into())?;
         let source = Source::placed(self.concrete(), self.backend().zeros(ty.bytes())?);
         Ok(Tensor { role: Role::State, ..Tensor::leaf(ty, source) })
     }

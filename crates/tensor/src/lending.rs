@@ -8,7 +8,7 @@ use crate::{Device, Tensor, eval};
 impl Device {
     /// A tensor over another library's memory on this NVIDIA GPU, with no copy. It waits for that library's work.
     pub fn borrow_memory(&self, dtype: DType, shape: impl Into<Vec<usize>>, memory: Lent) -> Result<Tensor> {
-        let (ty, device) = (Type::new(dtype, shape)?, self.concrete());
+        let (ty, device) = (Type::new(dtype, shape.into())?, self.concrete());
         ensure!(memory.bytes() == ty.bytes(), "{ty} takes {} bytes, not {}", ty.bytes(), memory.bytes());
         Ok(Tensor::leaf(ty, Source::placed(device, device.backend().borrow(memory)?)))
     }

@@ -32,7 +32,7 @@ struct Cached<V> {
 }
 
 fn hash(trace: &Trace, fusion: Fusion) -> u64 {
-    FxBuildHasher.hash_one((trace.fingerprint(), fusion))
+    FxBuildHasher.hash_one((trace.fingerprint, fusion))
 }
 
 impl<V: Clone> PlanMap<V> {

@@ -35,7 +35,7 @@ pub(crate) struct Node {
     pub packed: Option<Box<Packed>>,
 }
 
-#[derive(Clone, PartialEq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Recipe {
     Op(Op),
     Composite(Arc<Template>),
@@ -119,7 +119,7 @@ impl Tensor {
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl Into<Vec<usize>>) -> Tensor {
         Tensor::attempt(|| {
-            let ty = Type::new(T::DTYPE, shape)?;
+            let ty = Type::new(T::DTYPE, shape.into())?;
             ensure!(values.len() == ty.count(), "{ty} has {} elements, not {}", ty.count(), values.len());
             Ok(Tensor::leaf(ty, Source::Host(Arc::new(values))))
         })
@@ -130,7 +130,7 @@ impl Tensor {
     #[doc(alias = "meta")]
     #[track_caller]
     pub fn placeholder(dtype: DType, shape: impl Into<Vec<usize>>) -> Tensor {
-        Tensor::attempt(|| Ok(Tensor::leaf(Type::new(dtype, shape)?, Source::Placeholder)))
+        Tensor::attempt(|| Ok(Tensor::leaf(Type::new(dtype, shape.into())?, Source::Placeholder)))
     }
 
     /// Marks it as a model's weight: it is computed once, on its own, and devices may repack it for matmuls.

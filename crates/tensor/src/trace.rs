@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 use smallvec::SmallVec;
-use tilewright_graph::{Graph, NodeId, Op, Result, Role, Type};
+use tilewright_graph::{Graph, NodeId, Op, Result, Role, Sizes, Type};
 
 use crate::tensor::{Node, Recipe, Source};
 use crate::{Device, Tensor};
 
 /// The nodes that a trace has room for at first.
 const ROOM: usize = 24;
+const LARGE: usize = 512;
 
 pub(crate) struct Trace {
     /// Operands first. They are held, so that no address is reused while another thread evaluates part of the graph.
@@ -23,6 +24,8 @@ pub(crate) struct Trace {
     /// The entries' operands, and then the outputs.
     ids: Vec<NodeId>,
     outputs: Range<usize>,
+    /// Equal for equal signatures.
+    pub fingerprint: u64,
 }
 
 enum Entry {
@@ -33,8 +36,10 @@ enum Entry {
 
 /// All that decides a trace's graph, without its tensors. Inputs and recipes decide the other types.
 pub(crate) struct Signature {
+    /// Each different part once, since a model's layers repeat them, and which of those each entry has.
     parts: Vec<Part>,
-    ids: Vec<NodeId>,
+    order: Vec<u32>,
+    ids: Vec<u32>,
 }
 
 enum Part {
@@ -54,6 +59,7 @@ impl Trace {
     pub fn new(feeds: &[&Tensor], outputs: &[&Tensor]) -> Result<Trace> {
         let (mut entries, mut ids) = (Vec::with_capacity(ROOM), Vec::with_capacity(2 * ROOM));
         let mut known = FxHashMap::<*const Node, NodeId>::with_capacity_and_hasher(ROOM, FxBuildHasher);
+        let mut hasher = FxHasher::default();
         // What is still to visit, and the ids that wait for the node that reads them.
         let (mut visits, mut found) = (Vec::with_capacity(ROOM), SmallVec::<NodeId, ROOM>::new());
         for (index, tensor) in feeds.iter().chain(outputs).enumerate() {
@@ -80,13 +86,24 @@ impl Trace {
                         (node, Entry::Input(role))
                     }
                 };
+                match entry {
+                    Entry::Input(role) => (&node.ty, role).hash(&mut hasher),
+                    Entry::Computed(_) => node.recipe.hash(&mut hasher),
+                }
+                // A graph that outgrows the first room is seldom small.
+                if entries.len() == 2 * ROOM {
+                    known.reserve(LARGE);
+                    entries.reserve(LARGE);
+                    ids.reserve(2 * LARGE);
+                }
                 known.insert(Arc::as_ptr(&node), entries.len());
                 found.push(entries.len());
                 entries.push((node, entry));
             }
         }
         ids.extend_from_slice(&found[feeds.len()..]);
-        Ok(Trace { entries, outputs: ids.len() - outputs.len()..ids.len(), ids })
+        ids.hash(&mut hasher);
+        Ok(Trace { entries, outputs: ids.len() - outputs.len()..ids.len(), ids, fingerprint: hasher.finish() })
     }
 
     pub fn of(outputs: &[&Tensor]) -> Result<Trace> {
@@ -106,55 +123,56 @@ impl Trace {
         self.inputs().filter(|&(_, role)| role == Role::State).chain(self.inputs()).find_map(|(node, _)| node.home())
     }
 
-    /// Equal for equal signatures.
-    pub fn fingerprint(&self) -> u64 {
-        let mut hasher = FxHasher::default();
-        for (node, entry) in &self.entries {
-            match entry {
-                Entry::Input(role) => (&node.ty, role).hash(&mut hasher),
-                Entry::Computed(_) => node.recipe.hash(&mut hasher),
-            }
-        }
-        self.ids.hash(&mut hasher);
-        hasher.finish()
-    }
-
     pub fn signature(&self) -> Signature {
-        let part = |(node, entry): &(Arc<Node>, Entry)| match entry {
-            Entry::Input(role) => Part::Input(node.ty.clone(), *role),
-            Entry::Computed(at) => Part::Computed(node.recipe.clone(), at.len()),
-        };
-        Signature { parts: self.entries.iter().map(part).collect(), ids: self.ids.clone() }
+        let (mut parts, mut known) = (Vec::new(), FxHashMap::with_capacity_and_hasher(ROOM, FxBuildHasher));
+        let order = self.entries.iter().map(|(node, entry)| {
+            let key = match entry {
+                Entry::Input(role) => Ok((&node.ty, *role)),
+                Entry::Computed(at) => Err((&node.recipe, at.len())),
+            };
+            *known.entry(key).or_insert_with(|| {
+                parts.push(match key {
+                    Ok((ty, role)) => Part::Input(ty.clone(), role),
+                    Err((recipe, count)) => Part::Computed(recipe.clone(), count),
+                });
+                parts.len() as u32 - 1
+            })
+        });
+        Signature { order: order.collect(), parts, ids: self.ids.iter().map(|&id| id as u32).collect() }
     }
 
     /// Whether [`Trace::signature`] would be this one.
     pub fn has(&self, signature: &Signature) -> bool {
-        let same = |((node, entry), part): (&(Arc<Node>, Entry), &Part)| match (entry, part) {
+        let same = |((node, entry), &part): (&(Arc<Node>, Entry), &u32)| match (entry, &signature.parts[part as usize])
+        {
             (Entry::Input(role), Part::Input(ty, other)) => role == other && node.ty == *ty,
             (Entry::Computed(at), Part::Computed(recipe, count)) => node.recipe == *recipe && at.len() == *count,
             _ => false,
         };
-        self.entries.len() == signature.parts.len()
-            && self.ids == signature.ids
-            && self.entries.iter().zip(&signature.parts).all(same)
+        self.entries.len() == signature.order.len()
+            && self.ids.iter().copied().eq(signature.ids.iter().map(|&id| id as usize))
+            && self.entries.iter().zip(&signature.order).all(same)
     }
 
     pub fn graph(&self) -> Result<Graph> {
         // Each entry's node in the graph, where a composite becomes many.
-        let (mut graph, mut placed) = (Graph::default(), Vec::with_capacity(self.entries.len()));
-        let renumbered =
-            |at: &Range<usize>, placed: &[NodeId]| self.ids[at.clone()].iter().map(|&id| placed[id]).collect();
+        let (mut graph, mut placed) =
+            (Graph::with_capacity(self.entries.len() * 9 / 8), Vec::with_capacity(self.entries.len()));
+        let renumbered = |at: &Range<usize>, placed: &[NodeId]| -> Sizes {
+            self.ids[at.clone()].iter().map(|&id| placed[id]).collect()
+        };
         for (node, entry) in &self.entries {
-            let id = match (entry, &node.recipe) {
-                (Entry::Input(role), _) => graph.push(Op::Input(node.ty.clone(), *role), Vec::new()),
-                (Entry::Computed(at), Some(Recipe::Op(op))) => graph.push(op.clone(), renumbered(at, &placed)),
+            let (op, operands) = match (entry, &node.recipe) {
+                (Entry::Input(role), _) => (Op::Input(node.ty.clone(), *role), Sizes::new()),
+                (Entry::Computed(at), Some(Recipe::Op(op))) => (op.clone(), renumbered(at, &placed)),
                 (Entry::Computed(at), Some(Recipe::Composite(template))) => {
-                    template.inline(&mut graph, renumbered(at, &placed))
+                    placed.push(template.inline(&mut graph, renumbered(at, &placed)));
+                    continue;
                 }
                 (Entry::Computed(_), None) => unreachable!("a pending node has a recipe"),
             };
-            placed.push(id?);
+            placed.push(graph.push_checked(tilewright_graph::Node { op, operands, ty: node.ty.clone() }));
         }
-        graph.finish(renumbered(&self.outputs, &placed)).map(|()| graph)
+        graph.finish(renumbered(&self.outputs, &placed).to_vec()).map(|()| graph)
     }
 }

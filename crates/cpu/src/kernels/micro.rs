@@ -7,6 +7,7 @@
 use fearless_simd::prelude::*;
 use tilewright_graph::DType;
 
+use super::bytes::add_pairs;
 use crate::memory::prefetch;
 
 /// Depths are padded to a multiple of this.
@@ -18,6 +19,8 @@ pub const READ_AHEAD: usize = 4096;
 /// How a panel's words hold its values.
 pub trait Format {
     const PER_WORD: usize;
+    /// Both operands are pairs of i16, and sums are the bits of i32.
+    const IS_WHOLE: bool = false;
     /// The `which`th value of each word.
     fn widen<S: Simd>(words: S::u32s, which: usize) -> S::f32s;
 }
@@ -25,6 +28,17 @@ pub trait Format {
 pub struct F32;
 pub struct Bf16;
 pub struct F16;
+/// The left operand's pairs are in the first half of each chunk.
+pub struct I16;
+
+impl Format for I16 {
+    const PER_WORD: usize = 2;
+    const IS_WHOLE: bool = true;
+    #[inline(always)]
+    fn widen<S: Simd>(words: S::u32s, _: usize) -> S::f32s {
+        words.bitcast()
+    }
+}
 
 impl Format for F32 {
     const PER_WORD: usize = 1;
@@ -60,13 +74,14 @@ impl Format for F16 {
 /// The sums of `ROWS` rows with a panel's columns.
 ///
 /// Chunk `c` of the left operand starts at `c * chunk_step`. In it, row `r` and depth `d` are at `r * CHUNK + d`, or
-/// if `TRANSPOSED` at `d * CHUNK + r`. `STREAMS` says that the panel may not be in cache.
+/// if `TRANSPOSED` at `d * CHUNK + r`. `ask` is called for each pair of depths, to spread prefetches over the loop.
 #[inline(always)]
-pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool, const STREAMS: bool>(
+pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
     simd: S,
     a: &[f32],
     chunk_step: usize,
     panel: &[u32],
+    mut ask: impl FnMut(),
 ) -> [[S::f32s; 2]; ROWS] {
     let lanes = S::f32s::LEN;
     let zeros = [[S::f32s::splat(simd, 0.0); 2]; ROWS];
@@ -75,24 +90,26 @@ pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool, c
     for (chunk, words) in panel.chunks_exact(CHUNK / F::PER_WORD * 2 * lanes).enumerate() {
         let a = &a[chunk * chunk_step..][..if TRANSPOSED { (CHUNK - 1) * CHUNK + ROWS } else { ROWS * CHUNK }];
         for pair in 0..CHUNK / 2 {
-            if STREAMS {
-                let pair_bytes = 2 / F::PER_WORD * 2 * lanes * 4;
-                prefetch(words, READ_AHEAD + pair * pair_bytes, pair_bytes);
-            }
-            for which in 0..2 {
+            ask();
+            for which in 0..if F::IS_WHOLE { 1 } else { 2 } {
                 let depth = 2 * pair + which;
                 let words = &words[depth / F::PER_WORD * 2 * lanes..][..2 * lanes];
                 let left = F::widen::<S>(S::u32s::from_slice(simd, &words[..lanes]), which);
                 let right = F::widen::<S>(S::u32s::from_slice(simd, &words[lanes..]), which);
                 let sums = if ROWS <= 2 && which == 1 { &mut odd } else { &mut sums };
                 for row in 0..ROWS {
+                    if F::IS_WHOLE {
+                        let x = a[row * CHUNK + pair].to_bits();
+                        sums[row] = [add_pairs(simd, sums[row][0], left, x), add_pairs(simd, sums[row][1], right, x)];
+                        continue;
+                    }
                     let x = S::f32s::splat(simd, a[if TRANSPOSED { depth * CHUNK + row } else { row * CHUNK + depth }]);
                     sums[row] = [left.mul_add(x, sums[row][0]), right.mul_add(x, sums[row][1])];
                 }
             }
         }
     }
-    if ROWS <= 2 {
+    if ROWS <= 2 && !F::IS_WHOLE {
         for row in 0..ROWS {
             sums[row] = [sums[row][0] + odd[row][0], sums[row][1] + odd[row][1]];
         }
@@ -123,14 +140,24 @@ pub fn widen<'a, S: Simd>(simd: S, dtype: DType, panel: &[u32], wide: &'a mut [u
     wide
 }
 
+/// The i16 for the bits of an f32 that is a small whole number.
+#[inline(always)]
+pub fn whole(bits: u32) -> u16 {
+    // Adding this leaves the number in the low bits.
+    (f32::from_bits(bits) + (3 << 22) as f32).to_bits() as u16
+}
+
+/// A chunk of the left operand as pairs of 16-bit values.
+#[inline(always)]
+pub fn paired(words: &[u32; CHUNK], narrow: impl Fn(u32) -> u16) -> [u32; CHUNK] {
+    let mut halves = [0u16; 2 * CHUNK];
+    halves.iter_mut().zip(words).for_each(|(half, &word)| *half = narrow(word));
+    bytemuck::cast(halves)
+}
+
 /// The most rows whose sums fit in registers, for vectors of this many lanes.
 pub const fn max_rows(lanes: usize) -> usize {
     if lanes == 16 || cfg!(target_arch = "aarch64") { 12 } else { 6 }
-}
-
-/// The smallest tile that has at least `rows` rows, which are at most [`max_rows`].
-pub fn tile_rows(rows: usize) -> usize {
-    [1, 2, 4, 6, 8].into_iter().find(|&tile| tile >= rows).unwrap_or(12)
 }
 
 /// Where a tile's sums go: row `r` at `sums[r * pitch..]`.
@@ -139,41 +166,6 @@ pub struct Out<'a> {
     pub pitch: usize,
     /// They are added to what is there.
     pub adds: bool,
-}
-
-/// Multiplies a tile of [`tile_rows`] rows by a panel of `dtype`.
-pub fn tile<S: Simd>(simd: S, dtype: DType, rows: usize, a: &[f32], panel: &[u32], out: Out) {
-    fn sized<S: Simd, F: Format, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: Out) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let (lanes, sums) = (S::f32s::LEN, multiply::<S, F, ROWS, false, true>(simd, a, ROWS * CHUNK, panel));
-                for (row, sums) in sums.into_iter().enumerate() {
-                    for (sum, slot) in
-                        sums.into_iter().zip(out.sums[row * out.pitch..][..2 * lanes].chunks_exact_mut(lanes))
-                    {
-                        if out.adds { sum + S::f32s::from_slice(simd, slot) } else { sum }.store_slice(slot);
-                    }
-                }
-            },
-        )
-    }
-    fn formatted<S: Simd, F: Format>(rows: usize) -> fn(S, &[f32], &[u32], Out) {
-        match rows {
-            1 => sized::<S, F, 1>,
-            2 => sized::<S, F, 2>,
-            4 => sized::<S, F, 4>,
-            8 if const { max_rows(S::f32s::LEN) > 6 } => sized::<S, F, 8>,
-            12 if const { max_rows(S::f32s::LEN) > 6 } => sized::<S, F, 12>,
-            _ => sized::<S, F, 6>,
-        }
-    }
-    let kernel = match dtype {
-        DType::BF16 => formatted::<S, Bf16>(rows),
-        DType::F16 => formatted::<S, F16>(rows),
-        _ => formatted::<S, F32>(rows),
-    };
-    kernel(simd, a, panel, out);
 }
 
 #[cfg(test)]

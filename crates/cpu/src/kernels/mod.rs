@@ -1,6 +1,8 @@
 //! The kernels: one for each kind of step.
 
 mod attention;
+mod bytes;
+mod column;
 mod fold;
 mod lines;
 mod map;
@@ -15,6 +17,7 @@ mod scatter;
 mod sliding;
 mod softmax;
 mod sort;
+mod streams;
 mod threshold;
 mod transpose;
 mod user;

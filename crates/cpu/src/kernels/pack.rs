@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use tilewright_graph::{DType, Expr, Result, View};
 
-use super::micro::CHUNK;
+use super::micro::{self, CHUNK};
 use super::sliding::winograd;
 use super::transpose::transpose;
 use super::{by_size, pieces};
@@ -30,6 +30,8 @@ pub struct Packing {
     width: usize,
     /// The channels of a 3 by 3 convolution's weights, if they go through Winograd's transform.
     winograd: Option<usize>,
+    /// The source is bf16 that holds whole numbers, which are packed as i16.
+    is_whole: bool,
 }
 
 impl Packing {
@@ -49,6 +51,7 @@ impl Packing {
                 view: view.clone(),
                 width,
                 winograd: None,
+                is_whole: false,
             },
         )
     }
@@ -56,6 +59,10 @@ impl Packing {
     /// The packing of the same f32 weights, of this many channels, for [`winograd`].
     pub fn transformed(self, channels: usize) -> Packing {
         Packing { depth: winograd::POINTS * channels.next_multiple_of(CHUNK), winograd: Some(channels), ..self }
+    }
+
+    pub fn of_whole_numbers(self) -> Packing {
+        Packing { is_whole: true, dtype: DType::I16, ..self }
     }
 
     /// For each matrix of the batch, the number of its first panel.
@@ -152,8 +159,18 @@ impl Packing {
 
     /// Writes whole chunks of depths of a group of panels to `out`, panel after panel.
     pub fn pack(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
+        let out = &mut out[..panels.len() * self.bytes_for(depths.len()) / 4];
+        self.rearrange(isa, from, panels, depths, out);
+        if self.is_whole {
+            dispatch!(isa, _simd => for word in out {
+                *word = u32::from(micro::whole(*word << 16)) | u32::from(micro::whole(*word & 0xffff_0000)) << 16;
+            });
+        }
+    }
+
+    fn rearrange(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
         let (step, per_word) = (self.bytes_for(depths.len()) / 4, 4 / self.dtype.size());
-        let (out, real) = (&mut out[..panels.len() * step], depths.start..depths.end.min(self.depth));
+        let real = depths.start..depths.end.min(self.depth);
         if let Some(channels) = self.winograd {
             let (source, steps): (&[f32], _) = (from.get(0, from.len() / 4), &self.view.strides[self.batch.len()..]);
             for ((first, columns), out) in panels.map(|panel| self.source(panel)).zip(out.chunks_exact_mut(step)) {
@@ -233,6 +250,9 @@ impl Packing {
                 let (packed, out): (&[T], &mut [T]) = (cast_slice(bytes), block.as_mut());
                 self.for_each(panel, 0..self.depth, |to, from| out[to] = packed[from]);
             });
+        }
+        if self.is_whole {
+            block.as_mut::<i16>().iter_mut().for_each(|value| *value = (f32::from(*value).to_bits() >> 16) as i16);
         }
         Ok(block)
     }

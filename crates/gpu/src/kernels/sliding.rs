@@ -20,9 +20,12 @@ pub fn build(site: &Site, sliding: &Sliding) -> Result<Vec<Recipe>> {
     // Only the sizes of this count, unless the windows are single pixels.
     let dims = vec![sliding.groups(), sliding.windows(), weights.width()];
     let (input, view) = (sliding.source().0, sliding.as_rows().unwrap_or_else(|| View::dense(&dims)));
-    let a = Expr { dims, terms: vec![Term { op: TermOp::Load { input, view }, dtype: sliding.image.dtype() }] };
+    let a = Expr {
+        dims: dims.into(),
+        terms: vec![Term { op: TermOp::Load { input, view }, dtype: sliding.image.dtype() }],
+    };
     let branch = Branch { matrices: vec![weights.clone()], layouts: Vec::new(), epilogue: sliding.epilogue.clone() };
-    matmul::tiled(site, &Matmul { a, branches: vec![branch], tiling: Tiling::default() })
+    matmul::tiled(site, &Matmul { a, branches: vec![branch], tiling: Tiling::default(), is_whole: false })
 }
 
 fn channelwise(site: &Site, sliding: &Sliding) -> Result<Recipe> {

@@ -1,22 +1,21 @@
 //! Gives convolutions and pools the elementwise work that follows, and has steps write straight into joins.
 
 use super::Fuser;
-use super::inline::substitute;
-use crate::expr::ExprBuilder;
+use super::inline::{seen_through, substitute};
 use crate::lower::Draft;
-use crate::{Expr, Map, Part, Sliding, Term, TermOp, View, Work};
+use crate::{Expr, Map, Part, Sizes, Sliding, Term, TermOp, View, Work};
 
 impl Fuser<'_> {
     /// Moves an elementwise map into the last of the windows whose results it alone reads.
     pub(super) fn attach_to_windows(&mut self) {
         for at in 0..self.steps.len() {
             let Some(Draft { work: Work::Map(map), outputs }) = &self.steps[at] else { continue };
-            let mut read: Vec<usize> = map.expr.clone().inputs_mut().map(|value| *value).collect();
+            let mut read = Sizes::from_iter(map.expr.inputs());
             read.sort_by_key(|&value| std::cmp::Reverse(self.writer[value]));
             let joined = read.iter().find_map(|&value| {
                 let host = self.writer[value].filter(|_| self.is_internal(value) && self.readers[value].len() == 1)?;
                 let Work::Sliding(sliding) = self.work(host)? else { return None };
-                let work = Work::Sliding(Box::new(with_epilogue(sliding, value, map, outputs[0])?));
+                let work = Work::Sliding(Box::new(with_epilogue(sliding, value, map)?));
                 // If the map needs a later value, the window waits for it.
                 let position = if value == read[0] { host } else { at };
                 self.fits(&work, outputs).then(|| (host, position, Draft { work, outputs: outputs.clone() }))
@@ -92,8 +91,8 @@ impl Fuser<'_> {
             }
             _ => return None,
         }
-        let mut changed = vec![(writer, Draft { work, outputs: vec![home] })];
-        for &reader in &self.readers[value] {
+        let mut changed = vec![(writer, Draft { work, outputs: [home].into() })];
+        for &reader in self.readers[value].iter() {
             let Draft { work, outputs } = self.steps[reader].as_ref()?;
             let mut work = work.clone();
             for Expr { dims, terms } in work.exprs_mut() {
@@ -112,15 +111,13 @@ impl Fuser<'_> {
     }
 }
 
-/// The window that writes `value`, computing the map of it whose output is `result`.
-fn with_epilogue(sliding: &Sliding, value: usize, map: &Map, result: usize) -> Option<Sliding> {
+/// The window that writes `value`, computing a map of it.
+fn with_epilogue(sliding: &Sliding, value: usize, map: &Map) -> Option<Sliding> {
     let (Sliding { epilogue, target, .. }, count) = (sliding, |expr: &Expr| expr.rows() * expr.width());
     if map.expr.is_row_wise() || count(&map.expr) != count(epilogue) {
         return None;
     }
-    let mut whole = ExprBuilder::new(&epilogue.dims);
-    whole.push(TermOp::Load { input: result, view: target.clone() }, map.expr.dtype());
-    let mut outer = substitute(&whole.expr, result, map)?;
+    let mut outer = seen_through(map, &epilogue.dims, target)?;
     for term in &mut outer.terms {
         match &mut term.op {
             TermOp::Load { input, view } if *input == value && view == target => *view = View::dense(&epilogue.dims),

@@ -4,6 +4,9 @@ use super::Fuser;
 use crate::expr::ExprBuilder;
 use crate::{BinaryOp, Expr, Map, Matmul, TermId, TermOp, Tiling, UnaryOp, View, Work};
 
+/// Each term's place in a fused expression.
+type Ids = smallvec::SmallVec<TermId, { Expr::MAX_TERMS }>;
+
 impl Fuser<'_> {
     /// Inlines each map that one step reads, or that is free to repeat. Going backwards, a value that is used
     /// twice finds both uses already in one step.
@@ -19,7 +22,8 @@ impl Fuser<'_> {
                 let draft = self.steps[reader].as_ref().filter(|draft| accepts(map, &draft.work))?;
                 Some((reader, absorb(&draft.work, value, map).filter(|work| self.fits(work, &draft.outputs))?))
             };
-            for (reader, work) in Vec::from_iter(self.readers[value].iter().filter_map(absorbed)) {
+            for (reader, work) in smallvec::SmallVec::<_, 1>::from_iter(self.readers[value].iter().filter_map(absorbed))
+            {
                 let mut draft = self.take(reader);
                 draft.work = work;
                 self.put(reader, draft);
@@ -38,6 +42,10 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
     {
         return Some(Work::Map(Map { expr: substitute(expr, value, map)?, per_row: *per_row }));
     }
+    if matches!(reader, Work::Matmul(Matmul { a, .. }) if a.rows() > Matmul::MAX_FUSED_ROWS && a.inputs().any(|read| read == value))
+    {
+        return None;
+    }
     let mut work = reader.clone();
     let into = |expr: &mut Expr| substitute(expr, value, map).map(|fused| *expr = fused);
     match &mut work {
@@ -51,7 +59,7 @@ fn absorb(reader: &Work, value: usize, map: &Map) -> Option<Work> {
             reader.expr.terms.iter_mut().filter_map(|term| term.op.view_mut()).for_each(|view| view.strides.push(0));
             into(&mut reader.expr)
         })?,
-        Work::Matmul(Matmul { a, branches, tiling }) => {
+        Work::Matmul(Matmul { a, branches, tiling, .. }) => {
             // An engine that the caller requires may need a plain load.
             if *tiling == Tiling::default() && a.rows() <= Matmul::MAX_FUSED_ROWS && is_cheap(&map.expr) {
                 into(a)?;
@@ -90,7 +98,8 @@ fn is_cheap(expr: &Expr) -> bool {
 /// `expr` with `map`'s terms in place of each load of `value`.
 pub(super) fn substitute(expr: &Expr, value: usize, map: &Map) -> Option<Expr> {
     let mut fused = ExprBuilder::new(&expr.dims);
-    let mut ids = Vec::with_capacity(expr.terms.len());
+    fused.expr.terms.reserve_exact(expr.terms.len() + map.expr.terms.len() - 1);
+    let mut ids = Ids::new();
     for term in &expr.terms {
         let id = match &term.op {
             TermOp::Load { input, view } if *input == value => splice(&mut fused, map, view)?,
@@ -100,6 +109,13 @@ pub(super) fn substitute(expr: &Expr, value: usize, map: &Map) -> Option<Expr> {
         ids.push(id);
     }
     (fused.expr.terms.len() <= Expr::MAX_TERMS).then_some(fused.expr)
+}
+
+/// `map` over another space, from which `view` addresses its output.
+pub(super) fn seen_through(map: &Map, dims: &[usize], view: &View) -> Option<Expr> {
+    let mut moved = ExprBuilder::new(dims);
+    moved.expr.terms.reserve_exact(map.expr.terms.len());
+    splice(&mut moved, map, view).map(|_| moved.expr)
 }
 
 /// Adds `map`'s terms, as seen through `view`, and returns its result.
@@ -124,7 +140,7 @@ fn splice(fused: &mut ExprBuilder, map: &Map, view: &View) -> Option<TermId> {
     if !fits {
         return None;
     }
-    let mut ids = Vec::with_capacity(source.terms.len());
+    let mut ids = Ids::new();
     for term in &source.terms {
         let mut op = term.op.renumbered(&ids);
         if let Some(inner) = op.view_mut() {

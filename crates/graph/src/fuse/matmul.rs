@@ -1,12 +1,12 @@
 //! Joins matmuls that share their left operand, and gives them the elementwise work that follows.
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::Fuser;
-use super::inline::substitute;
-use crate::expr::ExprBuilder;
+use super::inline::{seen_through, substitute};
 use crate::lower::Draft;
-use crate::{Branch, Expr, Map, Matmul, TermOp, Tiling, View, Work};
+use crate::{Branch, Expr, Map, Matmul, Sizes, TermOp, Tiling, View, Work};
 
 /// The most matrices that one step multiplies by.
 const MAX_MATRICES: usize = 4;
@@ -14,16 +14,16 @@ const MAX_MATRICES: usize = 4;
 impl Fuser<'_> {
     /// Moves a matmul into an earlier one with the same left operand, if its right operand is ready by then.
     pub(super) fn join_sibling_matmuls(&mut self) {
-        let mut hosts: FxHashMap<(Expr, Tiling, bool), usize> = FxHashMap::default();
+        let mut hosts: FxHashMap<(Expr, Tiling, [bool; 2]), usize> = FxHashMap::default();
         for at in 0..self.steps.len() {
-            let Some(Work::Matmul(Matmul { a, branches, tiling })) = self.work(at) else { continue };
-            let key = (a.clone(), *tiling, branches[0].layouts.is_empty());
-            let mut added = Vec::from_iter(branches[0].matrices[0].clone().inputs_mut().map(|value| *value));
+            let Some(Work::Matmul(Matmul { a, branches, tiling, is_whole })) = self.work(at) else { continue };
+            let key = (a.clone(), *tiling, [*is_whole, branches[0].layouts.is_empty()]);
+            let mut added = Sizes::from_iter(branches.iter().flat_map(|branch| branch.matrices[0].inputs()));
             let ready = added.iter().filter_map(|&value| self.writer[value]).max();
             added.extend(self.steps[at].iter().flat_map(|guest| &guest.outputs));
             let host = hosts.get(&key).copied().filter(|&host| {
                 let Some(Draft { work: work @ Work::Matmul(m), outputs }) = &self.steps[host] else { return false };
-                m.branches.len() < MAX_MATRICES
+                m.branches.len() + branches.len() <= MAX_MATRICES
                     && ready < Some(host)
                     && self.fits(work, &[&added[..], outputs].concat())
             });
@@ -56,42 +56,42 @@ impl Fuser<'_> {
     /// The matmul that can take the map at `at`, where the joined step must run, and that step.
     fn with_epilogue(&self, at: usize) -> Option<(usize, usize, Draft)> {
         let Draft { work: Work::Map(map), outputs: results } = self.steps[at].as_ref()? else { return None };
-        let read: Vec<usize> = map.expr.clone().inputs_mut().map(|value| *value).collect();
-        let writers = read.iter().filter_map(|&value| self.writer[value]);
+        let writers = map.expr.inputs().filter_map(|value| self.writer[value]);
         let host = writers.clone().filter(|&step| matches!(self.work(step), Some(Work::Matmul(_)))).max()?;
         let Draft { work: Work::Matmul(matmul), outputs } = self.steps[host].as_ref()? else { return None };
 
-        let (taken, kept): (Vec<_>, Vec<_>) =
-            outputs.iter().copied().zip(&matmul.branches).partition(|(value, _)| read.contains(value));
+        let (taken, kept): (SmallVec<_, MAX_MATRICES>, SmallVec<_, MAX_MATRICES>) = outputs
+            .iter()
+            .copied()
+            .zip(&matmul.branches)
+            .partition(|(value, _)| map.expr.inputs().any(|read| read == *value));
         let private = taken.iter().all(|&(value, _)| self.is_internal(value) && self.readers[value].len() == 1);
         // If the map needs a later value, the matmul waits for it, which its other outputs' readers cannot.
         let position = if writers.max() == Some(host) { host } else { at };
         if !private || map.expr.is_row_wise() || position == at && !kept.is_empty() {
             return None;
         }
-        let joined = join(&taken, map, results[0])?;
-        let (outputs, branches) =
+        let joined = join(&taken, map)?;
+        let (outputs, branches): (Sizes, _) =
             kept.into_iter().map(|(v, branch)| (v, branch.clone())).chain([(results[0], joined)]).unzip();
         Some((
             host,
             position,
-            Draft { work: Work::Matmul(Matmul { a: matmul.a.clone(), branches, tiling: matmul.tiling }), outputs },
+            Draft { work: Work::Matmul(Matmul { a: matmul.a.clone(), branches, ..*matmul }), outputs },
         ))
     }
 }
 
-/// One branch that computes `map`, whose output is `result`, from the products of the `taken` branches.
-fn join(taken: &[(usize, &Branch)], map: &Map, result: usize) -> Option<Branch> {
+/// One branch that computes `map` from the products of the `taken` branches.
+fn join(taken: &[(usize, &Branch)], map: &Map) -> Option<Branch> {
     let dims = &taken[0].1.epilogue.dims;
     let count = |dims: &[usize]| dims.iter().product::<usize>();
     if count(&map.expr.dims) != count(dims) || taken.iter().any(|(_, branch)| branch.epilogue.dims != *dims) {
         return None;
     }
     let dense = View::dense(dims);
-    let mut whole = ExprBuilder::new(dims);
-    whole.push(TermOp::Load { input: result, view: dense.clone() }, map.expr.dtype());
-    let mut epilogue = substitute(&whole.expr, result, map)?;
-    let mut matrices = Vec::new();
+    let mut epilogue = seen_through(map, dims, &dense)?;
+    let mut matrices = Vec::with_capacity(taken.len());
     for &(value, branch) in taken {
         let elsewhere = |op: &TermOp| matches!(op, TermOp::Load { input, view } if *input == value && *view != dense);
         if epilogue.terms.iter().any(|term| elsewhere(&term.op)) {

@@ -1,13 +1,15 @@
 //! The fusion rules. They see steps, sizes and strides, and never a model.
 
+mod attention;
 mod images;
 mod inline;
 mod matmul;
+mod repeats;
 
 use std::collections::BTreeSet;
 
 use crate::lower::Draft;
-use crate::{Limits, Place, Value, Work};
+use crate::{Limits, Place, Sizes, Value, Work};
 
 /// The bindings that a step's launches may need for what they hand to each other.
 const SCRATCH_BINDINGS: usize = 2;
@@ -18,42 +20,74 @@ struct Fuser<'a> {
     limits: Limits,
     steps: Vec<Option<Draft>>,
     writer: Vec<Option<usize>>,
-    readers: Vec<BTreeSet<usize>>,
+    readers: Vec<Readers>,
+}
+
+/// A sorted set of steps. Most values have one or two readers, which then take no allocation.
+#[derive(Clone, Default)]
+struct Readers(Sizes);
+
+impl Readers {
+    fn insert(&mut self, step: usize) {
+        if let Err(place) = self.0.binary_search(&step) {
+            self.0.insert(place, step);
+        }
+    }
+
+    fn remove(&mut self, step: usize) {
+        if let Ok(place) = self.0.binary_search(&step) {
+            self.0.remove(place);
+        }
+    }
+}
+
+impl std::ops::Deref for Readers {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.0
+    }
 }
 
 pub(crate) fn fuse(values: &[Value], drafts: Vec<Draft>, limits: Limits) -> Vec<Draft> {
     let mut fuser = Fuser {
         values,
         limits,
-        steps: drafts.iter().map(|_| None).collect(),
+        steps: drafts.into_iter().map(Some).collect(),
         writer: vec![None; values.len()],
-        readers: vec![BTreeSet::new(); values.len()],
+        readers: vec![Readers::default(); values.len()],
     };
-    for (at, draft) in drafts.into_iter().enumerate() {
+    for at in 0..fuser.steps.len() {
+        let draft = fuser.steps[at].take().expect("all are there at first");
         fuser.put(at, draft);
     }
     fuser.join_sibling_matmuls();
     // A map takes in all that it can before a broadcast repeats it, so that its whole cost is known by then.
     fuser.inline_maps(|map, reader| matches!(reader, Work::Map(reader) if !inline::is_repeated(map, reader)));
     fuser.inline_maps(|_, reader| matches!(reader, Work::Map(_)));
+    if fuser.share_left_operands() {
+        fuser.join_sibling_matmuls();
+        fuser.inline_maps(|_, reader| matches!(reader, Work::Map(_)));
+    }
     // Epilogues go first: they run once per element, where a prologue runs once per task.
     fuser.attach_epilogues();
     fuser.attach_to_windows();
     fuser.inline_maps(|_, _| true);
+    fuser.join_heads();
     fuser.join_in_place();
     fuser.steps.into_iter().flatten().collect()
 }
 
 impl Fuser<'_> {
     fn put(&mut self, at: usize, mut draft: Draft) {
-        draft.work.for_each_input(|&mut value| _ = self.readers[value].insert(at));
+        draft.work.for_each_input(|&mut value| self.readers[value].insert(at));
         draft.outputs.iter().for_each(|&value| self.writer[value] = Some(at));
         self.steps[at] = Some(draft);
     }
 
     fn take(&mut self, at: usize) -> Draft {
         let mut draft = self.steps[at].take().expect("rules take only live steps");
-        draft.work.for_each_input(|&mut value| _ = self.readers[value].remove(&at));
+        draft.work.for_each_input(|&mut value| self.readers[value].remove(at));
         draft
     }
 

@@ -6,7 +6,7 @@
 use super::{Alias, Lowering};
 use crate::expr::ExprBuilder;
 use crate::{
-    BinaryOp, DType, Expr, Fold, Map, Node, NodeId, Op, Part, Result, Slide, Sliding, TermOp, Type, View, Work,
+    BinaryOp, DType, Expr, Fold, Map, Node, NodeId, Op, Part, Result, Sizes, Slide, Sliding, TermOp, Type, View, Work,
 };
 
 impl Lowering<'_> {
@@ -95,7 +95,7 @@ impl Lowering<'_> {
         if let Some((bias, (input, view))) = bias.as_ref().and_then(|bias| Some((bias, bias.as_load()?))) {
             let mut strides = vec![0; dims.len()];
             (strides[0], strides[dims.len() - 1]) = (view.strides[0], view.strides[1]);
-            let bias = e.push(TermOp::Load { input, view: View { strides, ..*view } }, bias.dtype());
+            let bias = e.push(TermOp::Load { input, view: View { strides: strides.into(), ..*view } }, bias.dtype());
             e.binary(BinaryOp::Add, product, bias);
         }
         Sliding { image, slides: slides.to_vec(), fold, epilogue: e.finish(node.ty.dtype()), target }
@@ -114,7 +114,7 @@ fn storage_order(view: &View) -> Vec<usize> {
     order
 }
 
-fn permuted(sizes: &[usize], order: &[usize]) -> Vec<usize> {
+fn permuted(sizes: &[usize], order: &[usize]) -> Sizes {
     order.iter().map(|&axis| sizes[axis]).collect()
 }
 

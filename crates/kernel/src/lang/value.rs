@@ -119,6 +119,8 @@ impl<'k> Val<'k> {
             UnaryOp::Round => self.primitive(Unary::Round, DType::F32),
             UnaryOp::Tanh => math::tanh(self),
             UnaryOp::Erf => math::erf(self),
+            UnaryOp::Silu => math::silu(self),
+            UnaryOp::Gelu => math::gelu(self),
             UnaryOp::Sqrt => self.primitive(Unary::Sqrt, DType::F32),
             UnaryOp::Exp => math::exp(self),
             UnaryOp::QuickExp => (self * std::f32::consts::LOG2_E).exp2(),

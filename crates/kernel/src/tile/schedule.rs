@@ -220,7 +220,7 @@ impl Scheduler<'_> {
         let operands =
             members.iter().flat_map(|&id| &nodes[id].operands).chain(wanted.iter().filter(|id| is_copied(id)));
         for &id in BTreeSet::from_iter(operands).into_iter().filter(|id| !members.contains(id)) {
-            local.insert(id, graph.push(Op::Input(nodes[id].ty.clone(), Role::Data), Vec::new())?);
+            local.insert(id, graph.push(Op::Input(nodes[id].ty.clone(), Role::Data), Vec::new().into())?);
             arguments.push(self.variables[&id]);
         }
         let (mut outputs, mut results) = (Vec::new(), Vec::new());

@@ -82,16 +82,19 @@ impl Norm {
 }
 
 impl Layer {
+    /// Every token's key and value are stored, but only the `wanted` tokens, if given, go on from there.
     pub fn apply(
         &self,
         config: &Config,
-        x: Tensor,
+        (x, wanted): (Tensor, Option<&Tensor>),
         rotation: Option<&Rotation>,
         pages: &Pages,
         pool: &Tensor,
     ) -> Tensor {
         let result = |which: usize, y: Tensor| self.result_norms.iter().fold(y, |y, norms| norms[which].apply(&y));
-        let x = &x + result(0, self.attend(config, &self.attention_norm.apply(&x), rotation, pages, pool));
+        let kept = |x: Tensor| wanted.iter().fold(x, |x, wanted| x.take(wanted));
+        let mixed = self.attend(config, &self.attention_norm.apply(&x), rotation, pages, pool);
+        let x = kept(x) + result(0, self.o.apply(&kept(mixed)));
         &x + result(1, self.feed_forward.apply(&self.feed_forward_norm.apply(&x), config.activation))
     }
 
@@ -110,9 +113,7 @@ impl Layer {
         let (scale, soft_cap) = (Some(config.attention_scale), config.attention_cap);
         let options = Attention { scale, soft_cap, window: self.window, ..Attention::causal() };
         // Attention gives the type of its queries.
-        self.o.apply(
-            &self.o.narrow(&q).paged_attention_with(&k, &v, pool, pages, &options).reshape([count, heads * head_dim]),
-        )
+        self.o.narrow(&q).paged_attention_with(&k, &v, pool, pages, &options).reshape([count, heads * head_dim])
     }
 }
 

@@ -150,11 +150,19 @@ impl Decoder {
         if let Some(positions) = positions {
             x += positions.take(&pages.positions).cast(DType::F32);
         }
-        for (layer, pool) in layers.iter().zip(pools) {
+        // The last layer of a prompt drops the other tokens as early as it can.
+        let is_early = !layers.is_empty() && 2 * wanted.count() <= tokens.count();
+        for (index, (layer, pool)) in layers.iter().zip(pools).enumerate() {
             let rotation = layer.window.and(windowed.as_ref()).or(full.as_ref());
-            x = layer.apply(config, x, rotation, pages, pool);
+            x = layer.apply(
+                config,
+                (x, (is_early && index + 1 == layers.len()).then_some(wanted)),
+                rotation,
+                pages,
+                pool,
+            );
         }
-        let logits = norm.apply(&x.take(wanted)).linear(output);
+        let logits = norm.apply(&if is_early { x } else { x.take(wanted) }).linear(output);
         let logits = config.logit_cap.iter().fold(logits, |logits, &cap| (logits / cap).tanh() * cap);
         Ok(logits.check().map(|()| logits)?)
     }

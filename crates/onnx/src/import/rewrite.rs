@@ -48,6 +48,7 @@ const RULES: &[(&str, Rule)] = &[
     ("MatMul(p:Where(IsNaN(s), 0, s:Softmax(scores)) | p:Cast(s:Softmax(scores)) | p:Softmax(scores), v)", attention),
     ("BatchNormalization(conv:Conv(x, #w, ..), #scale, #shift, #mean, #variance)", batch_norm),
     ("Cast(product:MatMulInteger(..) | product:ConvInteger(..))", float_product),
+    ("Unsqueeze(size:Gather(shape:Shape(x), #index), ..)", extent),
 ];
 
 /// What attention's softmax reads.
@@ -159,6 +160,14 @@ fn log_softmax(m: &Match) -> Option<Replacement> {
     let mut made = m.node("LogSoftmax", &["x"])?.with("axis", Attribute::Ints(axes));
     made.node.opset = ops::NEWEST_OPSET;
     Some(made)
+}
+
+/// Exporters take three nodes for each size in a shape, and a walk would pay for them with every new shape.
+fn extent(m: &Match) -> Option<Replacement> {
+    let axes = m.root.list("axes").or_else(|| m.constant(m.root.input(1))?.known_ints())?;
+    let index = m.constant(m.bound.get("index")).filter(|index| index.tensor.rank() == 0)?.known_ints()?;
+    let is_plain = axes == [0] && m.writer("size")?.int("axis", 0) == 0 && m.writer("shape")?.attributes.is_empty();
+    Some(m.node("tilewright.Extent", &["x"]).filter(|_| is_plain)?.with("axis", Attribute::Ints(index.to_vec())))
 }
 
 fn affine(m: &Match) -> Option<Replacement> {

@@ -1,4 +1,4 @@
-//! Quantised models. Integers are multiplied as floats, in runs short enough that every sum is exact.
+//! Quantised models. Integers are held as floats, and multiplied in runs short enough that every sum is exact.
 
 use tilewright_tensor::{DType, INFER, Result, Tensor, ensure};
 
@@ -22,7 +22,9 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.DequantizeLinear", 2, dequantize_linear),
     many("DynamicQuantizeLinear", 1, |c| Ok(dynamic(&c[0]).into())),
     one("MatMulInteger", 2, |c| exact_product(&rows_less(c, 0, 2), &weights_less(c, 1, 3)?)),
-    one("tilewright.MatMulIntegerAsFloat", 2, |c| Ok(rows_less(c, 0, 2).matmul(&weights_less(c, 1, 3)?))),
+    one("tilewright.MatMulIntegerAsFloat", 2, |c| {
+        Ok(rows_less(c, 0, 2).matmul_of_whole_numbers(&weights_less(c, 1, 3)?))
+    }),
     one("QLinearMatMul", 8, |c| {
         let sums = exact_product(&rows_less(c, 0, 2), &weights_less(c, 3, 5)?)?;
         Ok(rounded(&(sums * (by_row(&wide(&c[1])) * &c[4] / &c[6])), &c[7]))
@@ -35,12 +37,15 @@ pub const OPERATORS: &[Operator] = &[
         Ok(rounded(&(sums * (&c[1] * each(&c[4]) / &c[6])), &c[7]))
     }),
     one("com.microsoft.MatMulIntegerToFloat", 4, |c| {
-        let y = rows_less(c, 0, 4).matmul(&weights_less(c, 1, 5)?) * (by_row(&c[2]) * &c[3]);
+        let y = rows_less(c, 0, 4).matmul_of_whole_numbers(&weights_less(c, 1, 5)?) * (by_row(&c[2]) * &c[3]);
         Ok(plus(y, c.optional(6)).cast(c[2].dtype()))
     }),
     one("com.microsoft.DynamicQuantizeMatMul", 3, |c| {
         let [codes, scale, zero] = dynamic(&c[0]);
-        Ok(plus(less(&codes, Some(&zero)).matmul(&weights_less(c, 1, 3)?) * (scale * &c[2]), c.optional(4)))
+        Ok(plus(
+            less(&codes, Some(&zero)).matmul_of_whole_numbers(&weights_less(c, 1, 3)?) * (scale * &c[2]),
+            c.optional(4),
+        ))
     }),
     one("com.microsoft.QGemm", 6, |c| {
         let zero = if c.flag("transB") { by_row(&c[5]) } else { c[5].clone() };
@@ -149,7 +154,7 @@ fn exact_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     ensure!(depth <= MAX_DEPTH, "it takes a depth of up to {MAX_DEPTH}, not {depth}");
     let part = |start: usize| {
         let run = start..depth.min(start + EXACT_DEPTH);
-        a.slice(-1, run.clone()).matmul(&b.slice(axis, run)).cast(DType::I32)
+        a.slice(-1, run.clone()).matmul_of_whole_numbers(&b.slice(axis, run)).cast(DType::I32)
     };
     Ok((EXACT_DEPTH..depth).step_by(EXACT_DEPTH).fold(part(0), |sum, start| sum + part(start)))
 }

@@ -1,5 +1,6 @@
 //! Runs one operator, and works out what its results depend on.
 
+use smallvec::SmallVec;
 use tilewright_tensor::{DType, Result, ensure};
 
 use super::precision;
@@ -7,8 +8,10 @@ use crate::array::{Array, Known, MAX_RANK, Origin, SHAPE_SIZED, SMALL};
 use crate::call::Call;
 use crate::ops::{self, Class, Run};
 
+pub type Arrays = SmallVec<Array, 1>;
+
 /// A node's outputs. `is_folding` says that its inputs come from the file, and that this is done once.
-pub fn apply(call: &mut Call, is_folding: bool) -> Result<Vec<Array>> {
+pub fn apply(call: &mut Call, is_folding: bool) -> Result<Arrays> {
     let (op, host) = (call.node.op, &call.context.host);
     let least = match op.class {
         Class::Random => Origin::Data,
@@ -21,7 +24,7 @@ pub fn apply(call: &mut Call, is_folding: bool) -> Result<Vec<Array>> {
     };
     let origin = call.inputs.iter().enumerate().filter_map(passed_on).fold(least, Origin::max);
     if let Some(array) = (origin < Origin::Data).then(|| ops::fold(call, origin)).flatten() {
-        return Ok(vec![array]);
+        return Ok([array].into());
     }
 
     let narrowing = precision::choose(call, origin)?;
@@ -32,9 +35,9 @@ pub fn apply(call: &mut Call, is_folding: bool) -> Result<Vec<Array>> {
             *input = Some(array.settled(host)?);
         }
     }
-    let tensors = match op.run {
-        Run::One(run) => vec![run(call)?],
-        Run::Many(run) => run(call)?,
+    let tensors: SmallVec<_, 1> = match op.run {
+        Run::One(run) => [run(call)?].into(),
+        Run::Many(run) => run(call)?.into(),
         Run::Control(_) => unreachable!("the walk runs control flow itself"),
     };
 
@@ -42,7 +45,7 @@ pub fn apply(call: &mut Call, is_folding: bool) -> Result<Vec<Array>> {
     let input =
         call.array(0).map(|array| &array.known).filter(|known| keeps_elements && matches!(known, Known::Input(_)));
     let has_double = call.inputs.iter().flatten().any(|array| array.tensor.dtype() == DType::F64);
-    let mut arrays = Vec::with_capacity(tensors.len());
+    let mut arrays = Arrays::new();
     for tensor in tensors {
         tensor.check()?;
         ensure!(tensor.rank() <= MAX_RANK, "its result has {} axes, and the limit is {MAX_RANK}", tensor.rank());

@@ -62,8 +62,19 @@ impl<'a> Walk<'a> {
     }
 
     pub fn item(&self, id: Id) -> Result<Item> {
-        let constant = || self.model.constants.get(id)?.clone().map(Item::Array);
-        self.live.get(&id).cloned().or_else(constant).ok_or_else(|| invalid!("it reads an output that is not made"))
+        self.live.get(&id).cloned().map_or_else(|| self.constant(id).cloned().map(Item::Array), Ok)
+    }
+
+    fn array(&self, id: Id) -> Result<&Array> {
+        self.live.get(&id).map_or_else(|| self.constant(id), Item::array)
+    }
+
+    fn constant(&self, id: Id) -> Result<&Array> {
+        self.model
+            .constants
+            .get(id)
+            .and_then(Option::as_ref)
+            .ok_or_else(|| invalid!("it reads an output that is not made"))
     }
 
     /// A node's input; one that is left out is absent.
@@ -89,7 +100,7 @@ impl<'a> Walk<'a> {
     /// The one element of a value, which is read if need be.
     pub fn scalar(&mut self, id: Id, reader: &Node) -> Result<i64> {
         self.learn(&[id], reader)?;
-        let values = self.item(id)?.array()?.ints(&self.context().host)?;
+        let values = self.array(id)?.ints(&self.context().host)?;
         ensure!(values.len() == 1, "a condition, count or position has {} elements, where it needs one", values.len());
         Ok(values[0])
     }
@@ -123,7 +134,8 @@ impl<'a> Walk<'a> {
             return Ok(false);
         }
         if !node.op.reads.is_empty() {
-            self.learn(&Vec::from_iter(node.op.reads.iter().filter_map(|&index| node.input(index))), node)?;
+            let read = node.op.reads.iter().filter_map(|&index| node.input(index));
+            self.learn(&smallvec::SmallVec::<_, 4>::from_iter(read), node)?;
         }
         let (mut arrays, is_double) = self.build(node)?;
         let is_data = arrays.iter().any(|array| array.origin == Origin::Data);
@@ -148,10 +160,10 @@ impl<'a> Walk<'a> {
     }
 
     /// A node's outputs, and whether they or its inputs are f64.
-    fn build(&mut self, node: &Node) -> Result<(Vec<Array>, bool)> {
+    fn build(&mut self, node: &Node) -> Result<(apply::Arrays, bool)> {
         let mut call = Call { node, inputs: Default::default(), context: self.context(), key: None };
         for id in &node.inputs {
-            call.inputs.push(id.map(|id| self.item(id)?.array().cloned()).transpose()?);
+            call.inputs.push(id.map(|id| self.array(id).cloned()).transpose()?);
         }
         if let (Class::Random, Some(key)) = (node.op.class, &self.key) {
             self.draws += 1;
@@ -199,7 +211,7 @@ impl<'a> Walk<'a> {
             Some(recorder) => recorder.compute(device, &mut tensors, why)?,
             None => device.eval(&Vec::from_iter(tensors.iter().map(|tensor| &**tensor))).map(|()| None)?,
         };
-        let arrays = wanted.iter().map(|&id| self.item(id)?.array().cloned()).collect::<Result<Vec<_>>>()?;
+        let arrays = wanted.iter().map(|&id| self.array(id).cloned()).collect::<Result<Vec<_>>>()?;
         let mut values: Vec<Tensor> = arrays.iter().map(|array| array.tensor.clone()).collect();
         if let Some(recorder) = &mut self.recorder {
             values = recorder.read(segment, &values)?;

@@ -168,9 +168,9 @@ fn steps(model: &Model, inputs: &[Tensor]) -> Vec<String> {
 }
 
 #[test]
-fn a_decomposed_layer_is_five_steps_and_fuses_with_its_caller() {
+fn a_decomposed_layer_is_four_steps_and_fuses_with_its_caller() {
     let model = open(&layer(), &Device::cpu().unwrap(), Options::default()).unwrap();
-    assert_eq!(steps(&model, &layer_inputs()), ["reduce", "matmul", "attention", "map", "matmul"]);
+    assert_eq!(steps(&model, &layer_inputs()), ["reduce", "matmul", "attention", "matmul"]);
     let left = &model.summary().rewritten;
     assert!(left.contains_key("Gelu") && left.contains_key("tilewright.Normalize") && !left.contains_key("Add"));
     let halved = compile(|inputs: &[Tensor; 2]| &model.forward(inputs).unwrap()[0] * 0.5);

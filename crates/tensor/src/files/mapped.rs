@@ -37,7 +37,7 @@ impl MappedFile {
 
     /// The tensor whose little-endian elements these bytes are.
     pub fn tensor(&self, dtype: DType, shape: impl Into<Vec<usize>>, range: Range<usize>) -> Result<Tensor> {
-        Tensor::over(Type::new(dtype, shape)?, self.part(range)?)
+        Tensor::over(Type::new(dtype, shape.into())?, self.part(range)?)
     }
 }
 
@@ -75,7 +75,7 @@ impl Tensor {
     /// The same over bytes that others hold too, such as an `Arc<Vec<f32>>`. The CPU reads them where they are.
     #[track_caller]
     pub fn from_shared(dtype: DType, shape: impl Into<Vec<usize>>, bytes: Arc<dyn HostBytes>) -> Tensor {
-        Tensor::attempt(|| Tensor::over(Type::new(dtype, shape)?, bytes))
+        Tensor::attempt(|| Tensor::over(Type::new(dtype, shape.into())?, bytes))
     }
 
     fn over(ty: Type, host: Arc<dyn HostBytes>) -> Result<Tensor> {

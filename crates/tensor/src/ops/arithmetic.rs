@@ -2,13 +2,14 @@
 
 use std::ops;
 
-use tilewright_graph::{BinaryOp, DType, Op, UnaryOp};
+use smallvec::SmallVec;
+use tilewright_graph::{BinaryOp, DType, Op, Sizes, UnaryOp};
 
 use crate::{Operand, Tensor};
 
 /// The shape to which these all broadcast, if there is one.
-pub(crate) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]> + Clone) -> Option<Vec<usize>> {
-    let mut shape = vec![1; shapes.clone().into_iter().map(<[usize]>::len).max()?];
+pub(crate) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]> + Clone) -> Option<Sizes> {
+    let mut shape = Sizes::from_iter((0..shapes.clone().into_iter().map(<[usize]>::len).max()?).map(|_| 1));
     for other in shapes {
         for (common, &size) in shape.iter_mut().rev().zip(other.iter().rev()) {
             match (*common, size) {
@@ -125,11 +126,11 @@ impl Tensor {
         let Some(shape) = common_shape(operands.iter().map(|operand| operand.shape())) else {
             return super::refuse(operands, format!("cannot broadcast {operands:?} to one shape"));
         };
-        let mut broadcast = Vec::with_capacity(operands.len());
+        let mut broadcast = SmallVec::<_, 3>::new();
         for operand in operands {
             broadcast.push(operand.broadcast(&shape));
         }
-        Tensor::apply(op, &broadcast.iter().collect::<Vec<_>>())
+        Tensor::apply(op, &broadcast.iter().collect::<SmallVec<_, 3>>())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Functions of one element. Those with fractional results make f32 of integers and bool.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use tilewright_graph::UnaryOp;
 
@@ -46,6 +46,10 @@ impl Tensor {
         tanh = Tanh;
         /// The error function of each element.
         erf = Erf;
+        /// `x * sigmoid(x)`.
+        silu = Silu;
+        /// `x` times the normal distribution's share below `x`.
+        gelu = Gelu;
     }
 
     formulas! {
@@ -71,12 +75,8 @@ impl Tensor {
         };
         /// `1 / (1 + exp(-x))`.
         sigmoid(x) = 1.0 / ((-x).exp() + 1.0);
-        /// `x * sigmoid(x)`.
-        silu(x) = x / ((-x).exp() + 1.0);
         /// `log(1 + exp(x))`, which does not overflow.
         softplus(x) = x.relu() + (-x.abs()).exp().log1p();
-        /// `x` times the normal distribution's share below `x`.
-        gelu(x) = x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0);
         /// The approximation of [`Tensor::gelu`] by a hyperbolic tangent, as in GPT-2.
         gelu_tanh(x) = {
             // Half of 1 + tanh(u) is sigmoid(2u), which is cheaper and does not cancel.

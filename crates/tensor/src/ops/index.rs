@@ -85,7 +85,9 @@ impl Tensor {
         let Some(axis) = self.axis(axis) else { return self.no_axis(axis) };
         let updates = updates.tensor(self.dtype());
         let shape = common_shape([&self.shape_with(axis, 1)[..], indices.shape(), updates.shape()]);
-        let fits = |shape: &Vec<usize>| indices.rank() == self.rank() && *shape == self.shape_with(axis, shape[axis]);
+        let fits = |shape: &tilewright_graph::Sizes| {
+            indices.rank() == self.rank() && *shape == self.shape_with(axis, shape[axis])
+        };
         let Some(shape) = shape.filter(fits) else {
             let why = format!("cannot put {updates:?} into {self:?} at {indices:?} along axis {axis}");
             return super::refuse(&[indices, &updates], why);

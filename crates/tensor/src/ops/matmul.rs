@@ -1,6 +1,6 @@
 //! Matrix products. Floats of up to 32 bits are summed in f32, and no operand is widened in memory.
 
-use tilewright_graph::{DType, Op, Tiling};
+use tilewright_graph::{DType, Op, Sizes, Tiling};
 
 use super::arithmetic::common_shape;
 use crate::Tensor;
@@ -19,6 +19,20 @@ impl Tensor {
         if let Some(weight) = other.transposed_packed().filter(|_| tiling == Tiling::default()) {
             return self.linear(&weight);
         }
+        self.matmul_by(other, |x, weight| x.times_transposed(weight, tiling))
+    }
+
+    /// [`Tensor::matmul`] of floats that are all whole numbers within ±255, as differences of bytes are. A device may
+    /// multiply them as integers, so other values give an unspecified result.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn matmul_of_whole_numbers(&self, other: &Tensor) -> Tensor {
+        self.matmul_by(other, |x, weight| Tensor::apply(Op::WholeMatmul, &[x, weight]))
+    }
+
+    /// NumPy's rules around a product of `[batch..., m, k]` and `[batch..., n, k]`.
+    #[track_caller]
+    fn matmul_by(&self, other: &Tensor, product: impl FnOnce(&Tensor, &Tensor) -> Tensor) -> Tensor {
         let (a, b) = (self.shape(), other.shape());
         let ((left, rows, depth), (right, other_depth, columns)) = match (a, b) {
             ([], _) | (_, []) => return self.misfit(other, "a scalar has no rows"),
@@ -30,14 +44,14 @@ impl Tensor {
         // Trailing batch axes that share the right operand count as more rows.
         let shared = right.iter().rev().take_while(|&&size| size == 1).count();
         let own = if shared == right.len() { 0 } else { batch.len() - shared };
-        let shaped = |batch: &[usize], rows| [batch, &[rows, depth]].concat();
+        let shaped = |batch: &[usize], rows| Sizes::from_iter(batch.iter().copied().chain([rows, depth]));
         let all_rows = batch[own..].iter().fold(rows, |rows, &size| rows.saturating_mul(size));
         let x = self.broadcast(shaped(&batch, rows)).reshape(shaped(&batch[..own], all_rows));
         let weight = if b.len() == 1 { other.clone() } else { other.transpose(-1, -2) };
         let weight =
             weight.reshape(shaped(&right[..right.len() - shared], columns)).broadcast(shaped(&batch[..own], columns));
         let kept = [(a.len() > 1, rows), (b.len() > 1, columns)].into_iter().filter(|axis| axis.0).map(|axis| axis.1);
-        x.times_transposed(&weight, tiling).reshape(Vec::from_iter(batch.into_iter().chain(kept)))
+        product(&x, &weight).reshape(Sizes::from_iter(batch.into_iter().chain(kept)))
     }
 
     /// `[..., k]` times the transpose of `weight [n, k]`, giving `[..., n]`.

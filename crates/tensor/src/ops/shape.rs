@@ -1,6 +1,6 @@
 //! Other shapes for the same elements. They are free: they only change how the next operation loads.
 
-use tilewright_graph::Op;
+use tilewright_graph::{Op, Sizes};
 
 use super::axes::resolve;
 use crate::{Axes, Tensor};
@@ -25,7 +25,7 @@ impl Tensor {
         if self.shape() == shape.as_ref() {
             return self.clone();
         }
-        let mut shape = shape.as_ref().to_vec();
+        let mut shape = Sizes::from(shape.as_ref());
         if let Some(open) = shape.iter().position(|&size| size == INFER) {
             shape.remove(open);
             let known = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size).filter(|_| size != INFER));
@@ -81,7 +81,11 @@ impl Tensor {
     #[track_caller]
     pub fn permute(&self, order: impl Into<Vec<usize>>) -> Tensor {
         let order = order.into();
-        if order.iter().copied().eq(0..self.rank()) { self.clone() } else { Tensor::apply(Op::Permute(order), &[self]) }
+        if order.iter().copied().eq(0..self.rank()) {
+            self.clone()
+        } else {
+            Tensor::apply(Op::Permute(order.into()), &[self])
+        }
     }
 
     /// Swaps two axes.
@@ -90,9 +94,9 @@ impl Tensor {
         let (Some(i), Some(j)) = (self.axis(a), self.axis(b)) else {
             return self.refuse(format!("cannot swap axes {a} and {b} of {self:?}"));
         };
-        let mut order: Vec<_> = (0..self.rank()).collect();
+        let mut order = Sizes::from_iter(0..self.rank());
         order.swap(i, j);
-        self.permute(order)
+        if i == j { self.clone() } else { Tensor::apply(Op::Permute(order), &[self]) }
     }
 
     /// Moves one axis to another place; the others keep their order.

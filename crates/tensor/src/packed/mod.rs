@@ -65,7 +65,7 @@ impl Tensor {
 
     /// The quantised matrix that this is the transpose of, if any.
     pub(crate) fn transposed_packed(&self) -> Option<Tensor> {
-        let node = self.node().ok().filter(|node| node.recipe == Some(Recipe::Op(Op::Permute(vec![1, 0]))))?;
+        let node = self.node().ok().filter(|node| node.recipe == Some(Recipe::Op(Op::Permute([1, 0].into()))))?;
         let Source::Pending(operands) = &*node.source.lock() else { return None };
         operands
             .first()

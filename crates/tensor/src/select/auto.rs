@@ -90,13 +90,13 @@ impl Device {
     /// The device that keeps a value which needs no computing: this one, or for `auto` the one that has it.
     pub(crate) fn keeper(&self, node: &Node) -> Cow<'_, Device> {
         let Some(auto) = self.auto() else { return Cow::Borrowed(self) };
-        node.home().map_or(Cow::Borrowed(&auto.shared.machine.cpu), Cow::Owned)
+        node.home().map_or(Cow::Borrowed(&auto.machine().cpu), Cow::Owned)
     }
 
     /// Waits for all that has been started here, or for `auto` on its GPUs.
     pub(crate) fn wait(&self) -> Result<()> {
         let Some(auto) = self.auto() else { return self.backend().wait() };
-        auto.shared.machine.known_gpus().unwrap_or_default().iter().filter_map(Gpu::opened).try_for_each(Device::wait)
+        auto.machine().known_gpus().unwrap_or_default().iter().filter_map(Gpu::opened).try_for_each(Device::wait)
     }
 }
 
@@ -117,11 +117,11 @@ impl Auto {
 
     pub(super) fn main(&self) -> &Device {
         let work = Workload { matmul: 1e12, steps: 1.0, ..Workload::default() }.repeated();
-        self.shared.main.get_or_init(|| self.for_work(&work).unwrap_or(&self.shared.machine.cpu).clone())
+        self.shared.main.get_or_init(|| self.for_work(&work).unwrap_or(&self.machine().cpu).clone())
     }
 
     pub(super) fn for_work(&self, work: &Workload) -> Result<&Device> {
-        let machine = &self.shared.machine;
+        let machine = self.machine();
         let tier = self.policy.best(&machine.priced(std::iter::empty())?, work, work.runs);
         let candidates = self.candidates(work, tier.run(), None)?;
         Ok(match self.policy.best(&candidates, work, work.runs).target {
@@ -131,7 +131,7 @@ impl Auto {
     }
 
     pub(super) fn place(&self, trace: &Trace, fusion: Fusion, usage: Usage) -> Result<Placement<'_>> {
-        let (machine, job) = (&self.shared.machine, self.job(trace, fusion)?);
+        let (machine, job) = (self.machine(), self.job(trace, fusion)?);
         let (is_now, is_plain) = (matches!(usage, Usage::Now), !job.has_state && !job.is_opaque);
         let is_small = || {
             self.policy == Policy::Fastest
@@ -182,7 +182,7 @@ impl Auto {
     }
 
     fn on_cpu(&self, job: &Job, trace: &Trace, fusion: Fusion, choice: Option<Box<Choice>>) -> Result<Placement<'_>> {
-        let machine = &self.shared.machine;
+        let machine = self.machine();
         let executable = match job.on_tier.get() {
             Some(executable) => executable,
             None => {
@@ -223,7 +223,7 @@ impl Auto {
 
     /// The CPU's tiers, and the GPUs once the CPU has spent as long as looking for them takes.
     fn candidates(&self, work: &Workload, on_cpu: f64, holder: Option<&Device>) -> Result<SmallVec<Priced, 4>> {
-        let machine = &self.shared.machine;
+        let machine = self.machine();
         let is_worth_it = || {
             let at_stake = if on_cpu > LEAST_LAUNCH { (on_cpu - LEAST_LAUNCH) * work.runs.max(1.0) } else { 0.0 };
             holder.is_some() || !work.needs_cpu && self.pays(at_stake, machine.search_seconds())
@@ -238,7 +238,7 @@ impl Auto {
 
     /// The best target for the expected runs, or the best in the long run once its setup has been earned.
     fn weigh(&self, job: &Job, candidates: &[Priced], work: &mut Workload) -> Target {
-        let machine = &self.shared.machine;
+        let machine = self.machine();
         let best = |work: &Workload, runs| self.policy.best(candidates, work, runs);
         let lasting = best(work, f64::INFINITY);
         if work.runs == f64::INFINITY || lasting.setup == 0.0 {

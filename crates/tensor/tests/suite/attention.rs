@@ -85,7 +85,9 @@ fn dense(device: &Device) -> Vec<Tensor> {
         // Heads are views, as they are after a projection.
         let draw = |heads, len, dim, seed| random(dtype, &[batch, len, heads, dim], seed).transpose(1, 2);
         let q = (draw(heads, queries, dim, 1) * 4.0).to(&Device::cpu().unwrap()).unwrap();
-        cases.push(q.attention(&draw(kv_heads, keys, dim, 2), &draw(kv_heads, keys, value_dim, 3), &options));
+        let mixed = q.attention(&draw(kv_heads, keys, dim, 2), &draw(kv_heads, keys, value_dim, 3), &options);
+        // A projection takes each query's heads side by side, and attention then stores them so.
+        cases.push(if keys % 20 == 10 { mixed.transpose(1, 2) } else { mixed });
     }
     // Keys that are stored transposed, and values that planes cannot hold.
     for dtype in [F32, BF16] {

@@ -67,3 +67,18 @@ fn rope_has_a_table_only_when_heads_share_it() {
     assert_eq!(steps(&[&rope.forward(&input(&[1, 9, 16]), 5)]), "map [9, 16]");
     assert_eq!(steps(&[&rope.forward(&input(&[4, 9, 16]), 5)]), "map [9, 2, 16]; map [4, 9, 16]");
 }
+
+#[test]
+fn attention_stores_its_heads_as_a_projection_reads_them() {
+    let heads = input(&[2, 9, 4, 16]).transpose(1, 2);
+    let joined = heads.attention(&heads, &heads, &Default::default()).transpose(1, 2).flatten(2, 3);
+    let expected = "attention [2, 4, 9, 16] to [2, 4, 9, 16]; matmul [18, 64] by 1x8";
+    assert_eq!(steps(&[&joined.linear(&input(&[8, 64]))]), expected);
+}
+
+#[test]
+fn matmuls_share_equal_left_operands() {
+    let x = input(&[32, 64]);
+    let [a, b] = [8, 9].map(|n| (&x - 3.0).linear(&input(&[n, 64])));
+    assert_eq!(steps(&[&a, &b]), "map [2048]; matmul [32, 64] by 1x8 1x9");
+}

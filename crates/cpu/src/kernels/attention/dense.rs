@@ -23,7 +23,7 @@ pub struct Dense {
 }
 
 impl Dense {
-    pub fn new(Attention { q, k, v, mask, scoring }: &Attention, isa: Isa) -> Dense {
+    pub fn new(Attention { q, k, v, mask, scoring, joins_heads }: &Attention, isa: Isa) -> Dense {
         let (group, tokens, keys) = (q.dims[1] / k.dims[1], q.dims[2], k.dims[2]);
         let problem = Problem {
             q: Program::new(q, isa),
@@ -35,6 +35,7 @@ impl Dense {
             scale: f32::from_bits(scoring.scale_bits),
             soft_cap: scoring.soft_cap_bits.map(f32::from_bits),
             output: q.dtype(),
+            joined: joins_heads.then_some([q.dims[1], tokens]),
         };
         let cached = [k, v].map(|expr| Program::with_tile(expr, [BLOCK, expr.width()], isa));
         Dense { problem, cached, scoring: *scoring, group, tokens, keys }

@@ -18,7 +18,7 @@ use self::inner::{BLOCK, Queries, Workspace};
 pub use self::paged::Paged;
 use super::program::{Program, Tile};
 use super::softmax::Softmax;
-use super::{Io, Kernel, carve, carved, convert, part, store};
+use super::{Io, Kernel, carve, carved, convert, copy, part, store};
 use crate::isa::{Isa, dispatch};
 use crate::pool::Scratch;
 
@@ -40,6 +40,8 @@ pub struct Problem {
     scale: f32,
     soft_cap: Option<f32>,
     output: DType,
+    /// The heads and the queries of a sequence, if the output has each query's heads side by side.
+    joined: Option<[usize; 2]>,
 }
 
 /// Where keys and values come from. Queries are numbered among those that share a head.
@@ -51,7 +53,7 @@ pub trait Source: Send + Sync {
         0
     }
     fn store(&self, _task: usize, _io: &Io, _scratch: &mut [u32]) {}
-    /// A query's row of q and of the output.
+    /// A query's row of q.
     fn row(&self, head: usize, query: usize) -> usize;
     /// The sequence that a query looks at, and the positions that it sees.
     fn visible(&self, io: &Io, query: usize) -> (usize, Range<usize>);
@@ -117,9 +119,7 @@ impl<K: Source> AttentionKernel<K> {
                 if !panels.is_empty() && !space.goes_across(&queries) {
                     break;
                 }
-                for (i, row) in self.rows(head, &queries).enumerate() {
-                    problem.q.run_into(&io.inputs, &Tile::row(row, 0..problem.dims[0]), rest, space.query(i));
-                }
+                self.load_queries(io, head, &queries, space, rest);
                 space.start(&queries);
                 first += queries.count;
                 panels.push(queries);
@@ -131,6 +131,17 @@ impl<K: Source> AttentionKernel<K> {
                 }
             }
         }
+    }
+
+    fn load_queries(&self, io: &Io, head: usize, queries: &Queries, space: &mut Workspace, scratch: &mut [u32]) {
+        let (q, dim) = (&self.source.problem().q, self.source.problem().dims[0]);
+        let plain = q.expr.as_load().filter(|(_, view)| view.column_stride() == 1 && q.expr.dtype() == DType::F32);
+        dispatch!(self.isa, _simd => for (i, row) in self.rows(head, queries).enumerate() {
+            match plain {
+                Some((input, view)) => copy(io.inputs[input].get(view.position(q.expr.outer_dims(), row), dim), &mut space.query(i)[..dim]),
+                None => q.run_into(&io.inputs, &Tile::row(row, 0..dim), scratch, space.query(i)),
+            }
+        })
     }
 
     fn rows(&self, head: usize, queries: &Queries) -> impl Iterator<Item = usize> {
@@ -214,10 +225,18 @@ impl<K: Source> AttentionKernel<K> {
 
     fn finish(&self, io: &Io, row: usize, softmax: Softmax, sums: &mut [f32], scratch: &mut [u32]) {
         let (words, output) = (&mut scratch[..sums.len()], self.source.problem().output);
+        let row = self.source.problem().joined.map_or(row, |[heads, queries]| {
+            let (head, query) = (row / queries, row % queries);
+            (head / heads * queries + query) * heads + head % heads
+        });
+        let scale = 1.0 / softmax.total;
         if softmax.total == 0.0 {
             sums.fill(0.0);
+        } else if output == DType::F32 {
+            // SAFETY: each row is finished by one task.
+            let out: &mut [f32] = unsafe { io.outputs[0].get_mut(row * sums.len(), sums.len()) };
+            return dispatch!(self.isa, _simd => out.iter_mut().zip(&*sums).for_each(|(out, sum)| *out = sum * scale));
         } else {
-            let scale = 1.0 / softmax.total;
             dispatch!(self.isa, _simd => sums.iter_mut().for_each(|sum| *sum *= scale));
         }
         convert(self.isa, DType::F32, output, words, cast_slice(sums));

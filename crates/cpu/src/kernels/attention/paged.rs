@@ -32,6 +32,7 @@ impl Paged {
             scale: f32::from_bits(work.scoring.scale_bits),
             soft_cap: work.scoring.soft_cap_bits.map(f32::from_bits),
             output: work.output,
+            joined: None,
         };
         Paged { problem, work: work.clone(), new: [&work.k, &work.v].map(|expr| Program::new(expr, isa)), group }
     }

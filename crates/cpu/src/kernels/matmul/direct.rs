@@ -71,7 +71,7 @@ impl Method for Direct {
         self.a.scratch_words() + self.matrices.iter().map(|(matrix, _)| matrix.scratch_words()).max().unwrap_or(0)
     }
 
-    fn sum(&self, matrix: usize, Sums { tile, values, pitch }: Sums, _: bool, io: &Io, mut rest: &mut [u32]) {
+    fn sum(&self, matrix: usize, Sums { tile, values, pitch, .. }: Sums, _: bool, io: &Io, mut rest: &mut [u32]) {
         let ((b, is_by_depth), depth) = (&self.matrices[matrix], self.a.expr.width());
         let (for_a, first) = (carve(&mut rest, self.a.scratch_words()), tile.rows.start / self.m * columns(&b.expr));
         let values = &mut values[..tile.rows.len() * pitch];

@@ -11,18 +11,22 @@ mod panels;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use tilewright_graph::{Expr, Matmul, TermOp};
+use tilewright_graph::{Expr, Matmul, View};
 
 use self::direct::Direct;
 use self::packed::Packed;
 use self::panels::Panels;
-use super::program::{Program, STRETCH, Sources, Tile};
-use super::{Io, Kernel, Packing, carve, carved, pieces};
+use super::program::{Program, Sources, Tile};
+use super::streams::Streams;
+use super::{Io, Kernel, Packing, carve, carved, part, pieces};
 use crate::Isa;
 use crate::pool::Scratch;
 
 /// Multiply-adds for each row, up to sixteen rows, that are worth handing to another thread.
 const MIN_TASK: usize = 16 << 10;
+
+/// The fewest rows that are worth a thread's own pass over all of the right operand.
+pub const OWN_ROWS: usize = 48;
 
 /// How a method wants the output cut up.
 #[derive(Clone, Copy)]
@@ -39,6 +43,8 @@ struct Sums<'a> {
     tile: &'a Tile,
     values: &'a mut [f32],
     pitch: usize,
+    /// What the epilogue will touch for them.
+    later: &'a Streams<'a>,
 }
 
 /// A way to sum products. Right operands are numbered through all branches.
@@ -72,8 +78,8 @@ pub struct MatmulKernel {
 }
 
 struct Task {
-    branch: usize,
-    /// One block of rows, or whole matrices.
+    branches: Range<usize>,
+    /// One block of rows, or whole matrices. Its columns end where a branch's do.
     tile: Tile,
 }
 
@@ -88,21 +94,17 @@ impl MatmulKernel {
         } else if !matrices.iter().any(|matrix| is_packed(matrix)) && Direct::suits(matmul, &matrices) {
             Box::new(Direct::new(matmul, &matrices, isa, threads))
         } else {
-            Box::new(Panels::new(matmul, &matrices, &is_weight, isa))
+            Box::new(Panels::new(matmul, &matrices, &is_weight, isa, threads))
         };
         let (blocking, mut branches, mut first) = (method.blocking(), Vec::new(), 0);
         for branch in &matmul.branches {
-            let stretch = branch.epilogue.width().min(blocking.strip).min(STRETCH);
-            let epilogue = Program::with_tile(&branch.epilogue, [(STRETCH / stretch).min(blocking.rows), stretch], isa);
+            let epilogue = Program::epilogue(&branch.epilogue, [blocking.rows, blocking.strip], isa);
             branches.push((first..first + branch.matrices.len(), epilogue));
             first += branch.matrices.len();
         }
         let epilogues = matmul.branches.iter().map(|branch| &branch.epilogue);
         let unpacked = matrices.into_iter().filter(|matrix| !is_packed(matrix)).chain(epilogues).chain([&matmul.a]);
-        let plain = unpacked.flat_map(|expr| &expr.terms).filter_map(|term| match term.op {
-            TermOp::Load { input, .. } | TermOp::Gather { input, .. } => Some(input),
-            _ => None,
-        });
+        let plain = unpacked.flat_map(Expr::inputs);
         let tasks = tasks(matmul, blocking, threads);
         MatmulKernel { method, blocking, branches, tasks, m: matmul.m(), plain: plain.collect() }
     }
@@ -112,35 +114,50 @@ impl MatmulKernel {
         matrices * self.blocking.rows * self.blocking.strip
     }
 
-    fn multiply(&self, Task { branch, tile }: &Task, io: &Io, scratch: &mut Scratch) {
-        let (mut rest, (matrices, epilogue)) = (scratch.block.as_mut(), &self.branches[*branch]);
+    fn multiply(&self, branch: usize, tile: &Tile, io: &Io, scratch: &mut Scratch) {
+        let (mut rest, (matrices, epilogue)) = (scratch.block.as_mut(), &self.branches[branch]);
         let sums: &mut [f32] = carve(&mut rest, self.sums_words());
         let for_method = carve(&mut rest, self.method.scratch_words());
         let (step, width) = (self.blocking.rows * self.blocking.strip, epilogue.expr.width());
+        let target = View::dense(&[epilogue.expr.rows(), width]);
+        let streams = Streams::new(&epilogue.expr, &io.inputs, (&io.outputs[branch], &target));
         for rows in pieces(tile.rows.clone(), self.m).flat_map(|matrix| pieces(matrix, self.blocking.rows)) {
-            for columns in pieces(tile.columns.clone(), self.blocking.strip) {
+            for columns in pieces(tile.columns.start..tile.columns.end.min(width), self.blocking.strip) {
                 let pitch = columns.len().next_multiple_of(self.blocking.granule).min(self.blocking.strip);
+                let later = &streams.at(rows.start, columns.start);
                 let strip = Tile { rows: rows.clone(), columns };
                 for (matrix, values) in matrices.clone().zip(sums.chunks_mut(step)) {
                     let is_staged = scratch.holds.replace(rows.start) == Some(rows.start);
-                    self.method.sum(matrix, Sums { tile: &strip, values, pitch }, is_staged, io, for_method);
+                    self.method.sum(matrix, Sums { tile: &strip, values, pitch, later }, is_staged, io, for_method);
                 }
                 for tile in epilogue.tiles(strip.clone()) {
                     let first = (tile.rows.start - rows.start) * pitch + tile.columns.start - strip.columns.start;
                     let sources = Sources { inputs: &io.inputs, products: (cast_slice(&sums[first..]), [step, pitch]) };
                     let place = [tile.rows.start * width + tile.columns.start, width];
                     // SAFETY: tasks cover disjoint rows and columns of each output.
-                    unsafe { epilogue.store(sources, &tile, rest, io.outputs[*branch], place) };
+                    unsafe { epilogue.store(sources, &tile, rest, io.outputs[branch], place) };
                 }
             }
         }
     }
 }
 
+/// Whether each thread gets rows of its own. It then stages only those, and finds them in its cache.
+fn splits_rows(matmul: &Matmul, threads: usize) -> bool {
+    matmul.batch() == 1 && !matmul.is_packed() && matmul.m() >= OWN_ROWS * threads
+}
+
 /// Cuts the work into tasks that shrink toward the end, so that threads read long runs and still finish together.
 fn tasks(matmul: &Matmul, blocking: Blocking, threads: usize) -> Vec<Task> {
     let all_columns: usize = matmul.branches.iter().map(|branch| branch.epilogue.width() * branch.matrices.len()).sum();
     let (m, mut left, mut row, mut tasks) = (matmul.m(), matmul.a.rows() * all_columns, 0, Vec::new());
+    if splits_rows(matmul, threads) && m <= blocking.rows * threads {
+        let whole = |thread| Task {
+            branches: 0..matmul.branches.len(),
+            tile: Tile { rows: part(m, threads, thread), columns: 0..usize::MAX },
+        };
+        return (0..threads).map(whole).collect();
+    }
     let least = MIN_TASK * m.min(16) / matmul.a.width();
     let share = |left: usize| if threads == 1 { left } else { (left / (2 * threads)).max(least) };
     while row < matmul.a.rows() {
@@ -151,7 +168,7 @@ fn tasks(matmul: &Matmul, blocking: Blocking, threads: usize) -> Vec<Task> {
             while start < n {
                 let columns = if matrices > 0 { n } else { (share(left) / per_column).max(1) };
                 let end = n.min(start + columns.next_multiple_of(blocking.granule));
-                tasks.push(Task { branch: index, tile: Tile { rows: rows.clone(), columns: start..end } });
+                tasks.push(Task { branches: index..index + 1, tile: Tile { rows: rows.clone(), columns: start..end } });
                 left -= (end - start) * per_column;
                 start = end;
             }
@@ -187,7 +204,8 @@ impl Kernel for MatmulKernel {
         if phase == 0 {
             self.method.prepare(task, io, scratch.block.as_mut())
         } else {
-            self.multiply(&self.tasks[task], io, scratch)
+            let Task { branches, tile } = &self.tasks[task];
+            branches.clone().for_each(|branch| self.multiply(branch, tile, io, scratch))
         }
     }
 }

@@ -4,6 +4,7 @@
 //! each. The instruction takes denormal values for zero.
 
 use crate::Isa;
+use crate::kernels::column::{Panel, Staged, tiles};
 use crate::kernels::micro::{CHUNK, Out};
 
 /// Shows that the machine has the instruction.
@@ -15,16 +16,15 @@ impl Pairs {
         isa.has_bf16().then_some(Pairs(()))
     }
 
-    /// A chunk of widened values as the kernel takes it.
-    #[inline(always)]
-    pub fn chunk(words: &[u32; CHUNK]) -> [u32; CHUNK] {
-        let mut halves = [0u16; 2 * CHUNK];
-        halves.iter_mut().zip(words).for_each(|(half, word)| *half = (word >> 16) as u16);
-        bytemuck::cast(halves)
+    /// As [`crate::kernels::column::column`].
+    pub fn column(self, a: Staged, panel: Panel, Out { sums, pitch, adds }: Out) {
+        for (row, height) in tiles(a.rows, 16) {
+            let out = Out { sums: &mut sums[row * pitch..], pitch, adds };
+            self.tile(height, &a.values[row * a.depth + panel.first_depth * height..], panel.words, out);
+        }
     }
 
-    /// As [`crate::kernels::micro::tile`].
-    pub fn tile(self, _rows: usize, _a: &[f32], _panel: &[u32], _out: Out) {
+    fn tile(self, _rows: usize, _a: &[f32], _panel: &[u32], _out: Out) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `new` has found the instructions.
         unsafe {

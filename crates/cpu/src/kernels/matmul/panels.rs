@@ -12,6 +12,7 @@ use tilewright_graph::{DType, Expr, Matmul, View};
 use super::pairs::Pairs;
 use super::{Blocking, Method, Sums};
 use crate::isa::{Isa, dispatch};
+use crate::kernels::column::{Panel, Staged, column, tiles};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::{Program, Tile};
 use crate::kernels::{Io, Packing, carve, carved, pieces};
@@ -34,6 +35,8 @@ pub struct Panels {
     /// The depths that are summed in one go.
     run: usize,
     pairs: Option<Pairs>,
+    /// Both operands are taken as i16.
+    is_whole: bool,
     isa: Isa,
 }
 
@@ -56,14 +59,24 @@ enum Home {
 }
 
 impl Panels {
-    pub fn new(matmul: &Matmul, operands: &[&Expr], is_weight: impl Fn(usize) -> bool, isa: Isa) -> Self {
+    pub fn new(
+        matmul: &Matmul,
+        operands: &[&Expr],
+        is_weight: impl Fn(usize) -> bool,
+        isa: Isa,
+        threads: usize,
+    ) -> Self {
         let (m, depth, tile) = (matmul.m(), matmul.a.width().next_multiple_of(CHUNK), micro::max_rows(isa.lanes()));
         let most_rows = (BLOCK_BYTES / (4 * depth * tile)).clamp(2, MAX_BLOCK_ROWS / tile) * tile;
-        let block_rows = m.div_ceil(m.div_ceil(most_rows)).next_multiple_of(tile);
+        let blocks = m.div_ceil(most_rows);
+        let blocks = if super::splits_rows(matmul, threads) { blocks.next_multiple_of(threads) } else { blocks };
+        let block_rows = m.div_ceil(blocks).next_multiple_of(tile);
         let mut most_depths = if m <= tile { depth } else { ACTIVE_BYTES / (4 * block_rows) };
         let (mut weights, mut shared_bytes, mut unpacked, mut matrices) = (0.., 0, Vec::new(), Vec::new());
+        let is_whole = matmul.is_whole && isa.lanes() >= 8 && operands.iter().all(|it| it.dtype() == DType::BF16);
         for (index, operand) in operands.iter().enumerate() {
             let (input, packing) = Packing::of(operand, 2 * isa.lanes());
+            let packing = if is_whole { packing.of_whole_numbers() } else { packing };
             let uses = matmul.batch() * m.div_ceil(block_rows) / packing.matrices();
             let home = if is_weight(input) {
                 Home::Weight(weights.next().unwrap_or(0))
@@ -79,7 +92,7 @@ impl Panels {
         }
         let run = depth.div_ceil(depth.div_ceil(most_depths / CHUNK * CHUNK)).next_multiple_of(CHUNK);
         let are_bf16 = operands.iter().chain([&&matmul.a]).all(|operand| operand.dtype() == DType::BF16);
-        let pairs = Pairs::new(isa).filter(|_| are_bf16 && m > Matmul::MAX_FUSED_ROWS);
+        let pairs = Pairs::new(isa).filter(|_| are_bf16 && !is_whole && m > Matmul::MAX_FUSED_ROWS);
         Panels {
             a: Program::tiled(&matmul.a, false, isa),
             matrices,
@@ -88,6 +101,7 @@ impl Panels {
             block_rows,
             run,
             pairs,
+            is_whole,
             isa,
         }
     }
@@ -102,7 +116,9 @@ impl Panels {
 
     /// Whether panels of this type are widened once for a block, and not again by each tile.
     fn widens(&self, dtype: DType) -> bool {
-        dtype != DType::F32 && self.pairs.is_none() && self.block_rows >= 4 * micro::max_rows(self.isa.lanes())
+        matches!(dtype, DType::F16 | DType::BF16)
+            && self.pairs.is_none()
+            && self.block_rows >= 4 * micro::max_rows(self.isa.lanes())
     }
 
     fn wide_words(&self) -> usize {
@@ -110,16 +126,21 @@ impl Panels {
         if widens { self.run * 2 * self.isa.lanes() } else { 0 }
     }
 
-    /// The block's tiles: each one's first row in the block, and its padded height.
-    fn tiles(&self, rows: usize) -> impl Iterator<Item = (usize, usize)> {
-        pieces(0..rows, micro::max_rows(self.isa.lanes())).map(|tile| (tile.start, micro::tile_rows(tile.len())))
+    /// Values of the left operand as the kernel takes them.
+    #[inline(always)]
+    fn chunk(&self, words: &[u32; CHUNK]) -> [u32; CHUNK] {
+        match self.pairs {
+            Some(_) => micro::paired(words, |word| (word >> 16) as u16),
+            None if self.is_whole => micro::paired(words, micro::whole),
+            None => *words,
+        }
     }
 
     /// Evaluates rows of the left operand into the micro-kernel's layout, with zeros for padding.
     fn stage(&self, rows: Range<usize>, io: &Io, block: &mut [u32], scratch: &mut [u32]) {
         let (chunks, most) = (self.padded_depth() / CHUNK, micro::max_rows(self.isa.lanes()));
         let (block, _) = block.as_chunks_mut::<CHUNK>();
-        let (last, last_height) = self.tiles(rows.len()).last().unwrap_or_default();
+        let (last, last_height) = tiles(rows.len(), self.isa.lanes()).last().unwrap_or_default();
         if last + last_height > rows.len() {
             block[last * chunks..][..last_height * chunks].fill([0; CHUNK]);
         }
@@ -131,12 +152,12 @@ impl Panels {
                     let out = &mut block[first * chunks + tile.columns.start / CHUNK * height + row - first..];
                     let (whole, rest) = words[line * pitch..][..tile.columns.len()].as_chunks();
                     for (chunk, words) in whole.iter().enumerate() {
-                        out[chunk * height] = if self.pairs.is_some() { Pairs::chunk(words) } else { *words };
+                        out[chunk * height] = self.chunk(words);
                     }
                     if !rest.is_empty() {
                         let mut words = [0; CHUNK];
                         words[..rest.len()].copy_from_slice(rest);
-                        out[whole.len() * height] = if self.pairs.is_some() { Pairs::chunk(&words) } else { words };
+                        out[whole.len() * height] = self.chunk(&words);
                     }
                 }
             });
@@ -183,7 +204,14 @@ impl Method for Panels {
         weights.map(|matrix| (matrix.input, &matrix.packing)).collect()
     }
 
-    fn sum(&self, matrix: usize, Sums { tile, values, pitch }: Sums, is_staged: bool, io: &Io, mut rest: &mut [u32]) {
+    fn sum(
+        &self,
+        matrix: usize,
+        Sums { tile, values, pitch, later }: Sums,
+        is_staged: bool,
+        io: &Io,
+        mut rest: &mut [u32],
+    ) {
         let (Matrix { input, packing, first_panels, home }, depth) = (&self.matrices[matrix], self.padded_depth());
         let (block, own) = (carve(&mut rest, self.block_rows * depth), carve(&mut rest, self.own_words()));
         if !is_staged {
@@ -199,14 +227,18 @@ impl Method for Panels {
                 true => (DType::F32, dispatch!(self.isa, simd => micro::widen(simd, packing.dtype, words, wide))),
                 false => (packing.dtype, words),
             };
-            for (row, height) in self.tiles(tile.rows.len()) {
-                let a = &block[row * depth + depths.start * height..];
-                let out =
-                    Out { sums: &mut values[row * pitch + (panel - first) * width..], pitch, adds: depths.start > 0 };
-                match self.pairs {
-                    Some(pairs) => pairs.tile(height, a, words, out),
-                    None => dispatch!(self.isa, simd => micro::tile(simd, dtype, height, a, words, out)),
-                }
+            let (a, start) = (Staged { values: block, rows: tile.rows.len(), depth }, (panel - first) * width);
+            let to_next = if dtype == packing.dtype && !matches!(home, Home::Task) {
+                packing.bytes_for(depth) / 4
+            } else {
+                words.len()
+            };
+            let panel = Panel { words, dtype, first_depth: depths.start, columns: tile.columns.len() - start, to_next };
+            let later = if depths.end == depth { later.at(0, start) } else { Default::default() };
+            let out = Out { sums: &mut values[start..], pitch, adds: depths.start > 0 };
+            match self.pairs {
+                Some(pairs) => pairs.column(a, panel, out),
+                None => column(self.isa, a, panel, out, &later),
             }
         };
         let words = |depths: usize| packing.bytes_for(depths) / 4;

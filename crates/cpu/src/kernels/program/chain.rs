@@ -1,75 +1,21 @@
 //! Runs several 32-bit terms in one pass, with their values in registers.
 //!
-//! A chain is a program for a machine with one accumulator of eight to sixteen vectors. Each step combines it with one operand,
-//! which is a block of memory or one word, so the cost of decoding a step is shared by a whole block.
+//! A tile is cut into blocks for the [machine](super::machine): stretches of one row, or where rows are short, rectangles.
 
 use std::marker::PhantomData;
 
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
-use tilewright_graph::{ReduceOp, math};
+use tilewright_graph::ReduceOp;
 
-use super::vectors::{Floats, each, unrolled};
+use super::machine::{BLOCK, Held, Op, Operand, Source, block, store};
+use super::vectors::{each, unrolled};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::fold::{across, max};
+use crate::memory::Region;
 
-/// The most values in a block.
-const BLOCK: usize = 256;
-/// Shorter rows would leave most of a block idle.
+/// Shorter rows would leave most of a block idle in a fold, which takes one row at a time.
 pub const MIN_ROW: usize = 128;
-
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u8)]
-pub enum Op {
-    Load,
-    /// Stores the accumulator as the nth temporary.
-    Keep(u32),
-    Square,
-    Sqrt,
-    Function(Function),
-    RoundToBf16,
-    ToFloat,
-    Shl(u32),
-    Shr(u32),
-    Add,
-    Sub,
-    /// The operand less the accumulator.
-    SubFrom,
-    Mul,
-    Div,
-    /// The operand over the accumulator.
-    DivInto,
-    Max,
-    Min,
-    Lt,
-    Eq,
-    WordAdd,
-    WordMul,
-    And,
-    Or,
-    Xor,
-    /// The operand where the accumulator holds, else this one.
-    Select(Operand),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Function {
-    Exp,
-    OnePlusExp,
-    Log,
-    Tanh,
-    Erf,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u8)]
-pub enum Operand {
-    /// The nth of the temporaries, which come first, and the arguments.
-    Block(u32),
-    /// The same, for an argument with one value for each row.
-    PerRow(u32),
-    Word(u32),
-}
 
 #[derive(PartialEq)]
 pub struct Chain {
@@ -79,34 +25,53 @@ pub struct Chain {
     pub fold: Option<ReduceOp>,
 }
 
-/// Words that have been checked to cover a tile.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    start: *const u32,
-    /// The steps to the next row and to the next column.
+type Sources<'a> = SmallVec<Source<'a>, 64>;
+
+/// The rows that a chain writes. What lies between them may be another task's.
+pub struct Target<'a> {
+    start: *mut u32,
+    shape: [usize; 2],
     pitch: usize,
-    step: usize,
-    words: PhantomData<&'a [u32]>,
+    words: PhantomData<&'a mut [u32]>,
 }
 
-impl<'a> Source<'a> {
-    pub fn new(words: &'a [u32], [rows, len]: [usize; 2], [pitch, step]: [usize; 2]) -> Self {
-        assert!((rows - 1) * pitch + (len - 1) * step < words.len(), "a chain's argument is too short");
-        Source { start: words.as_ptr(), pitch, step, words: PhantomData }
+impl<'a> Target<'a> {
+    pub fn dense(words: &'a mut [u32], shape @ [rows, len]: [usize; 2]) -> Self {
+        Target { start: words[..rows * len].as_mut_ptr(), shape, pitch: len, words: PhantomData }
     }
 
-    /// The same block wherever in the tile.
-    fn fixed(start: *const u32) -> Self {
-        Source { start, pitch: 0, step: 0, words: PhantomData }
+    /// # Safety
+    /// No other task of the phase touches these rows.
+    pub unsafe fn within(region: &'a Region, shape @ [rows, len]: [usize; 2], [first, pitch]: [usize; 2]) -> Self {
+        Target { start: region.locate(first, (rows - 1) * pitch + len), shape, pitch, words: PhantomData }
     }
 
     #[inline(always)]
-    fn at(&self, row: usize, column: usize) -> *const u32 {
-        self.start.wrapping_add(row * self.pitch + column * self.step)
+    fn at(&mut self, row: usize, column: usize, len: usize) -> &mut [u32] {
+        assert!(row < self.shape[0] && column + len <= self.shape[1]);
+        // SAFETY: that is within one of its rows.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch + column), len) }
     }
 }
 
-type Sources<'a> = SmallVec<Source<'a>, 64>;
+/// The vectors in a large block. AVX2 has 16 registers, and the others 32.
+const fn large(lanes: usize) -> usize {
+    if lanes == 8 { 12 } else { 16 }
+}
+
+/// The vectors across the rectangles that cover a tile in the fewest blocks, unless stretches of rows do.
+#[inline(always)]
+fn rectangle([rows, len]: [usize; 2], lanes: usize) -> Option<usize> {
+    let (mut best, mut least) = (None, rows * len.div_ceil(large(lanes) * lanes));
+    for vectors in [4, 2, 1] {
+        let (height, width) = (large(lanes) / vectors, vectors * lanes);
+        let count = rows.div_ceil(height) * len.div_ceil(width);
+        if rows >= height && (width..=4 * BLOCK).contains(&len) && count < least {
+            (best, least) = (Some(vectors), count);
+        }
+    }
+    best
+}
 
 impl Chain {
     /// Whether chains run on vectors of this many lanes. SSE has no fused multiply-add.
@@ -128,22 +93,76 @@ impl Chain {
         arguments: impl ExactSizeIterator<Item = Source<'a>>,
         [rows, len]: [usize; 2],
         scratch: &mut [u32],
-        out: &mut [u32],
+        mut out: Target,
     ) {
         let scratch = scratch[..self.scratch_words(arguments.len())].as_mut_ptr();
         let mut sources = Sources::new();
-        sources.extend((0..self.temporaries).map(|index| Source::fixed(scratch.wrapping_add(index * BLOCK))));
-        sources.extend(arguments);
-        let is_flat =
-            self.fold.is_none() && sources[self.temporaries..].iter().all(|it| (it.pitch, it.step) == (len, 1));
+        (0..self.temporaries).for_each(|_| sources.push(Source::fixed(scratch, 0)));
+        arguments.for_each(|argument| sources.push(argument));
+        let is_dense = |source: &Source| (source.pitch, source.step) == (len, 1);
+        let is_flat = self.fold.is_none() && out.pitch == len && sources[self.temporaries..].iter().all(is_dense);
         let shape = if is_flat { [1, rows * len] } else { [rows, len] };
+        if is_flat {
+            out.shape = [1, out.shape[0] * out.shape[1]];
+        }
         // SAFETY: the scratch has a block for each source, and the rest is the caller's.
-        unsafe { self.start(isa, &sources, shape, scratch, out) }
+        unsafe { self.start(isa, &mut sources, shape, scratch, out) }
     }
 
-    unsafe fn start(&self, isa: Isa, sources: &[Source], shape: [usize; 2], scratch: *mut u32, out: &mut [u32]) {
-        // SAFETY: as in `run`.
-        dispatch!(isa, simd => unsafe { self.rows(simd, sources, shape, scratch, out) })
+    unsafe fn start(&self, isa: Isa, sources: &mut [Source], shape: [usize; 2], scratch: *mut u32, out: Target) {
+        dispatch!(isa, simd => {
+            let lanes = crate::isa::lanes(simd);
+            let vectors = rectangle(shape, lanes).filter(|_| self.fold.is_none());
+            for (index, source) in sources[..self.temporaries].iter_mut().enumerate() {
+                *source = Source::fixed(scratch.wrapping_add(index * BLOCK), vectors.unwrap_or(0) * lanes);
+            }
+            // SAFETY: as in `run`, and the rectangle fits the shape.
+            unsafe {
+                match vectors {
+                    Some(1) => self.rectangles::<_, 1>(simd, sources, shape, scratch, out),
+                    Some(2) => self.rectangles::<_, 2>(simd, sources, shape, scratch, out),
+                    Some(_) => self.rectangles::<_, 4>(simd, sources, shape, scratch, out),
+                    None => self.rows(simd, sources, shape, scratch, out),
+                }
+            }
+        })
+    }
+
+    /// Blocks of `V` vectors across. The last in each direction overlaps the one before it.
+    #[inline(never)]
+    unsafe fn rectangles<S: Simd, const V: usize>(
+        &self,
+        simd: S,
+        sources: &[Source],
+        [rows, len]: [usize; 2],
+        scratch: *mut u32,
+        mut out: Target,
+    ) {
+        if const { !Chain::runs_on(S::u32s::LEN) } {
+            unreachable!("no chain is built for this instruction set");
+        }
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let lanes = S::u32s::LEN;
+                let (height, width) = (large(lanes) / V, V * lanes);
+                for row in (0..rows.div_ceil(height)).map(|down| (down * height).min(rows - height)) {
+                    for column in (0..len.div_ceil(width)).map(|across| (across * width).min(len - width)) {
+                        // SAFETY: every source has a whole block here.
+                        let x = unsafe {
+                            if const { large(S::u32s::LEN) == 12 } {
+                                block::<S, 12, V>(simd, &self.steps, sources, [row, column], scratch)
+                            } else {
+                                block::<S, 16, V>(simd, &self.steps, sources, [row, column], scratch)
+                            }
+                        };
+                        unrolled!(i < large(S::u32s::LEN) => {
+                            x[i].store_slice(&mut out.at(row + i / V, column, width)[i % V * lanes..][..lanes])
+                        });
+                    }
+                }
+            },
+        )
     }
 
     #[inline(always)]
@@ -153,7 +172,7 @@ impl Chain {
         sources: &[Source],
         [rows, len]: [usize; 2],
         scratch: *mut u32,
-        out: &mut [u32],
+        mut out: Target,
     ) {
         if const { !Chain::runs_on(S::u32s::LEN) } {
             unreachable!("no chain is built for this instruction set");
@@ -167,17 +186,16 @@ impl Chain {
                 ($vectors:literal) => {
                     while len - column >= $vectors * lanes && ($vectors == 16 || len - column != 16 * lanes) {
                         // SAFETY: every source has a whole block here.
-                        let x = unsafe { block::<S, $vectors>(simd, steps, sources, [row, column], scratch) };
+                        let x = unsafe { block::<S, $vectors, $vectors>(simd, steps, sources, [row, column], scratch) };
                         match fold {
-                            None => store::<S, $vectors>(&x, &mut out[row * len + column..]),
+                            None => store::<S, $vectors>(&x, out.at(row, column, $vectors * lanes)),
                             Some(op) => total = join::<S, $vectors>(op, total, &x),
                         }
                         column += $vectors * lanes;
                     }
                 };
             }
-            // AVX2 has 16 registers, and the others 32.
-            if const { S::u32s::LEN == 8 } {
+            if const { large(S::u32s::LEN) == 12 } {
                 large_blocks!(12)
             } else {
                 large_blocks!(16)
@@ -192,15 +210,15 @@ impl Chain {
                 }
                 // SAFETY: every source now has a whole block here.
                 let mut x = unsafe {
-                    block::<S, 8>(simd, steps, if is_short { &padded } else { sources }, [row, start], scratch)
+                    block::<S, 8, 8>(simd, steps, if is_short { &padded } else { sources }, [row, start], scratch)
                 };
                 match fold {
                     None if is_short => {
                         let mut words = [0; BLOCK / 2];
                         store::<S, 8>(&x, &mut words);
-                        out[row * len..][..len].copy_from_slice(&words[..len]);
+                        out.at(row, 0, len).copy_from_slice(&words[..len]);
                     }
-                    None => store::<S, 8>(&x, &mut out[row * len + start..]),
+                    None => store::<S, 8>(&x, out.at(row, start, size)),
                     Some(op) => {
                         if len - column < size {
                             let (places, idle) =
@@ -216,19 +234,10 @@ impl Chain {
                 column += size;
             }
             if let Some(op) = fold {
-                out[row] = across::<S>(op, total).to_bits();
+                out.at(row, 0, 1)[0] = across::<S>(op, total).to_bits();
             }
         }
     }
-}
-
-/// The accumulator, of which the first `N` vectors are in use.
-type Held<S> = [<S as Simd>::u32s; 16];
-
-#[inline(always)]
-fn store<S: Simd, const N: usize>(x: &Held<S>, out: &mut [u32]) {
-    let (lanes, out) = (S::u32s::LEN, &mut out[..N * S::u32s::LEN]);
-    unrolled!(i < N => x[i].store_slice(&mut out[i * lanes..][..lanes]));
 }
 
 #[inline(always)]
@@ -243,131 +252,6 @@ fn join<S: Simd, const N: usize>(op: ReduceOp, total: S::f32s, x: &Held<S>) -> S
     }
 }
 
-/// Takes one block of `N` vectors through the steps.
-///
-/// # Safety
-/// Each source has a whole block at this place, or one word for the row, and the scratch has the temporaries.
-#[inline(always)]
-unsafe fn block<S: Simd, const N: usize>(
-    simd: S,
-    steps: &[(Op, Operand)],
-    sources: &[Source],
-    [row, column]: [usize; 2],
-    scratch: *mut u32,
-) -> Held<S> {
-    let (lanes, zero, one) = (S::u32s::LEN, S::u32s::splat(simd, 0), S::u32s::splat(simd, 1));
-    let mut x = [zero; 16];
-    // Evaluates `$statement` for each vector `$i` with `$y` as the operand's.
-    macro_rules! with {
-        ($operand:expr, $i:ident, $y:ident => $statement:expr) => {
-            if let Operand::Block(index) = $operand {
-                // SAFETY: the caller's.
-                let words = unsafe { std::slice::from_raw_parts(sources[index as usize].at(row, column), N * lanes) };
-                unrolled!($i < N => {
-                    let $y = S::u32s::from_slice(simd, &words[$i * lanes..][..lanes]);
-                    $statement
-                });
-            } else {
-                let $y = S::u32s::splat(simd, match $operand {
-                    Operand::Word(word) => word,
-                    // SAFETY: the caller's.
-                    Operand::PerRow(index) | Operand::Block(index) => unsafe { *sources[index as usize].at(row, 0) },
-                });
-                unrolled!($i < N => $statement);
-            }
-        };
-    }
-    for &(op, operand) in steps {
-        macro_rules! zip {
-            ($type:ident, |$a:ident, $b:ident| $value:expr) => {
-                with!(operand, i, y => {
-                    let ($a, $b): (S::$type, S::$type) = (x[i].bitcast(), y.bitcast());
-                    x[i] = ($value).bitcast()
-                })
-            };
-        }
-        match op {
-            Op::Load => with!(operand, i, y => x[i] = y),
-            // SAFETY: the caller's.
-            Op::Keep(index) => store::<S, N>(&x, unsafe {
-                std::slice::from_raw_parts_mut(scratch.add(index as usize * BLOCK), N * lanes)
-            }),
-            Op::Square => unrolled!(i < N => x[i] = (x[i].bitcast::<S::f32s>() * x[i].bitcast::<S::f32s>()).bitcast()),
-            Op::Sqrt => unrolled!(i < N => x[i] = x[i].bitcast::<S::f32s>().sqrt().bitcast()),
-            Op::Function(function) => {
-                let mut held = [zero.bitcast(); N];
-                unrolled!(i < N => held[i % N] = x[i].bitcast());
-                apply(simd, function, held.as_chunks_mut().0);
-                unrolled!(i < N => x[i] = held[i % N].bitcast());
-            }
-            Op::RoundToBf16 => unrolled!(group in [0 1 2 3] < N / 4 => {
-                let y = math::round_to_bf16(Floats(simd, each!(i => x[4 * group + i].bitcast())));
-                each!(i => x[4 * group + i] = y.1[i].bitcast());
-            }),
-            Op::ToFloat => unrolled!(i < N => x[i] = x[i].to_float::<S::f32s>().bitcast()),
-            Op::Shl(bits) => unrolled!(i < N => x[i] <<= bits),
-            Op::Shr(bits) => unrolled!(i < N => x[i] >>= bits),
-            Op::Add => zip!(f32s, |a, b| a + b),
-            Op::Sub => zip!(f32s, |a, b| a - b),
-            Op::SubFrom => zip!(f32s, |a, b| b - a),
-            Op::Mul => zip!(f32s, |a, b| a * b),
-            Op::Div => zip!(f32s, |a, b| a / b),
-            Op::DivInto => zip!(f32s, |a, b| b / a),
-            Op::Max => zip!(f32s, |a, b| max::<S>(b, a)),
-            Op::Min => zip!(f32s, |a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
-            Op::Lt => zip!(f32s, |a, b| a.simd_lt(b).select(one, zero)),
-            Op::Eq => zip!(f32s, |a, b| a.simd_eq(b).select(one, zero)),
-            Op::WordAdd => zip!(u32s, |a, b| a + b),
-            Op::WordMul => zip!(u32s, |a, b| a * b),
-            Op::And => zip!(u32s, |a, b| a & b),
-            Op::Or => zip!(u32s, |a, b| a | b),
-            Op::Xor => zip!(u32s, |a, b| a ^ b),
-            Op::Select(otherwise) => {
-                // A single word is read again and again from `first`.
-                let (mut first, mut step) = ([0; 16], 0);
-                let start = match otherwise {
-                    Operand::Block(index) => {
-                        step = lanes;
-                        sources[index as usize].at(row, column)
-                    }
-                    _ => {
-                        with!(otherwise, i, y => if i == 0 { y.store_slice(&mut first[..lanes]) });
-                        first.as_ptr()
-                    }
-                };
-                with!(operand, i, then => {
-                    // SAFETY: this is in the caller's block, or it is `first`.
-                    let otherwise = S::u32s::from_slice(simd, unsafe { std::slice::from_raw_parts(start.add(i * step), lanes) });
-                    x[i] = x[i].simd_eq(zero).select(otherwise, then)
-                })
-            }
-        }
-    }
-    x
-}
-
-/// A function of its own, so that it has all the registers.
-#[inline(never)]
-fn apply<S: Simd>(simd: S, function: Function, groups: &mut [[S::f32s; 4]]) {
-    macro_rules! each_group {
-        ($function:path) => {
-            for group in groups {
-                *group = $function(Floats(simd, *group)).1;
-            }
-        };
-    }
-    simd.vectorize(
-        #[inline(always)]
-        || match function {
-            Function::Exp => each_group!(math::exp),
-            Function::OnePlusExp => each_group!(math::one_plus_exp),
-            Function::Log => each_group!(math::log),
-            Function::Tanh => each_group!(math::tanh),
-            Function::Erf => each_group!(math::erf),
-        },
-    )
-}
-
 /// Makes `padded` the same sources for a short row, copied to the scratch to have whole blocks.
 #[inline(never)]
 unsafe fn pad<'a>(sources: &[Source<'a>], row: usize, len: usize, scratch: *mut u32, padded: &mut Sources<'a>) {
@@ -380,7 +264,7 @@ unsafe fn pad<'a>(sources: &[Source<'a>], row: usize, len: usize, scratch: *mut 
         unsafe {
             let block = scratch.add(index * BLOCK);
             block.copy_from_nonoverlapping(source.at(row, 0), len);
-            Source::fixed(block)
+            Source::fixed(block, 0)
         }
     }));
 }

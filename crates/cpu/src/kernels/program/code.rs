@@ -68,9 +68,10 @@ impl Code {
         if !per_row {
             code.spread(code.instructions.len() - 1);
         }
-        let by_row = height == 1 || expr.width() >= MIN_ROW;
+        let folds = height == 1 || expr.width() >= MIN_ROW;
+        let by_row = folds || expr.width() >= isa.lanes() && height >= 16;
         if Chain::runs_on(isa.lanes()) {
-            link(&mut code.instructions, by_row);
+            link(&mut code.instructions, folds, by_row);
         }
         code.assign_slots(by_row);
         code
@@ -79,7 +80,8 @@ impl Code {
     /// The instructions that fill a whole tile of the scratch.
     pub fn stored(&self) -> usize {
         let is_stored = |it: &&Instruction| {
-            !it.per_row && (it.dtype.size() < 4 || !matches!(it.action, Action::Term(TermOp::Load { .. })))
+            !it.per_row
+                && (it.dtype.size() < 4 || !matches!(it.action, Action::Term(TermOp::Load { .. } | TermOp::Product(_))))
         };
         self.instructions[..self.instructions.len() - 1].iter().filter(is_stored).count()
     }

@@ -1,21 +1,22 @@
 //! Finds the instructions that can run as chains.
 
-use tilewright_graph::DType::{BF16, F32, U32};
+use tilewright_graph::DType::{BF16, F32, I8, I16, I32, U8, U16, U32};
 use tilewright_graph::{BinaryOp, ReduceOp, TermOp, UnaryOp};
 
-use super::chain::{Chain, Function, Op, Operand};
+use super::chain::Chain;
 use super::code::{Action, Instruction};
+use super::machine::{Function, Op, Operand};
 
 /// Turns the last of each group of instructions, whose other values nothing else reads, into a chain. Those others are
-/// then dead. `by_row` says that rows are long enough to be taken one at a time.
-pub fn link(instructions: &mut [Instruction], by_row: bool) {
+/// then dead. `folds` says that rows are long enough to be taken one at a time, and `by_row` that they fill a vector.
+pub fn link(instructions: &mut [Instruction], folds: bool, by_row: bool) {
     let mut readers = vec![Vec::new(); instructions.len()];
     let mut groups: Vec<Option<usize>> = vec![None; instructions.len()];
     for at in (0..instructions.len()).rev() {
         if readers[at].is_empty() && at + 1 < instructions.len() {
             continue;
         }
-        if by_row && fold(&instructions[at]).is_some() {
+        if folds && fold(&instructions[at]).is_some() {
             groups[at] = Some(at);
         } else if step(instructions, at).is_some() {
             let first: Option<usize> = readers[at].first().and_then(|&reader: &usize| groups[reader]);
@@ -58,8 +59,20 @@ fn step(instructions: &[Instruction], at: usize) -> Option<(Op, u32)> {
         (TermOp::Unary(UnaryOp::Log, _), _) => Op::Function(Function::Log),
         (TermOp::Unary(UnaryOp::Tanh, _), _) => Op::Function(Function::Tanh),
         (TermOp::Unary(UnaryOp::Erf, _), _) => Op::Function(Function::Erf),
-        (TermOp::Cast(_), U32) if *dtype == F32 => Op::ToFloat,
-        (TermOp::Cast(_), F32) if *dtype == BF16 => Op::RoundToBf16,
+        (TermOp::Unary(UnaryOp::Silu, _), _) => Op::Function(Function::Silu),
+        (TermOp::Unary(UnaryOp::Gelu, _), _) => Op::Function(Function::Gelu),
+        (TermOp::Unary(UnaryOp::Round, _), _) => Op::Round,
+        (TermOp::Unary(UnaryOp::Floor, _), _) => Op::Floor,
+        (TermOp::Cast(_), U32) if *dtype == F32 && instructions[arguments[0]].dtype == U32 => Op::ToFloat,
+        (TermOp::Cast(_), U32 | I32) if *dtype == F32 => Op::SignedToFloat,
+        (TermOp::Cast(_), F32) => match dtype {
+            BF16 => Op::RoundToBf16,
+            U8 => Op::Saturate(0, u8::MAX.into()),
+            I8 => Op::Saturate(i8::MIN.into(), i8::MAX as u16),
+            U16 => Op::Saturate(0, u16::MAX),
+            I16 => Op::Saturate(i16::MIN, i16::MAX as u16),
+            _ => return None,
+        },
         (TermOp::Select(..), _) => Op::Select(Operand::Word(0)),
         (TermOp::Binary(op, ..), _) => match (op, from, &instructions[arguments[1]].action) {
             (BinaryOp::Add, F32, _) => Op::Add,

@@ -8,6 +8,7 @@ mod chain;
 mod code;
 mod link;
 mod load;
+mod machine;
 mod run;
 mod vectors;
 
@@ -15,11 +16,12 @@ use std::ops::Range;
 
 use tilewright_graph::{Expr, TermOp, View};
 
-use self::code::Code;
-use self::run::Run;
+use self::chain::Target;
+use self::code::{Action, Code};
+use self::run::{Output, Run};
 pub(crate) use self::vectors::{Floats, unrolled};
-use super::{carved, pieces, store};
-use crate::Isa;
+use super::{carved, copy, pieces, store};
+use crate::isa::{Isa, dispatch};
 use crate::memory::Region;
 
 /// The values computed at once, unless terms need the whole row.
@@ -77,6 +79,17 @@ impl Program {
 
     pub fn with_tile(expr: &Expr, tile: [usize; 2], isa: Isa) -> Program {
         Program::with_code(expr, tile, Code::new(expr, false, tile[0], isa), isa)
+    }
+
+    /// A program for results that wait in a block of at most this many rows and columns.
+    pub fn epilogue(expr: &Expr, [rows, columns]: [usize; 2], isa: Isa) -> Program {
+        let (code, stretch) = (Code::new(expr, false, rows, isa), expr.width().min(columns).min(STRETCH));
+        let area = if code.stored() == 0 && expr.dtype().size() == 4 {
+            STREAMED_STRETCH
+        } else {
+            area(&code).min(2 * STRETCH)
+        };
+        Program::with_code(expr, [(area / stretch).min(rows), stretch], code, isa)
     }
 
     /// A program that gives the fold of a stretch of a row, for an elementwise expression that ends in a reduction.
@@ -146,7 +159,7 @@ impl Program {
 
     /// Writes the result's words for a tile to the start of `out`.
     pub fn run_into<'a>(&self, sources: impl Into<Sources<'a>>, tile: &Tile, scratch: &mut [u32], out: &mut [u32]) {
-        Run { program: self, sources: sources.into(), tile }.all(scratch, Some(out));
+        Run { program: self, sources: sources.into(), tile }.all(scratch, Some(Output::Dense(out)));
     }
 
     /// Stores a tile's results from the `first`th element of `to`, with rows `pitch` elements apart.
@@ -168,6 +181,17 @@ impl Program {
             // SAFETY: the caller's.
             let out = unsafe { to.get_mut(first * dtype.words(), len * dtype.words()) };
             return self.run_into(sources, tile, scratch, out);
+        }
+        if dtype.size() == 4 && matches!(self.code.result().action, Action::Chain(_)) {
+            // SAFETY: the caller's.
+            let target = unsafe { Target::within(&to, [rows, len], [first, pitch]) };
+            return Run { program: self, sources, tile }.all(scratch, Some(Output::Rows(target)));
+        } else if dtype.size() == 4 && !self.code.result().per_row {
+            let (words, step) = self.lines(sources, tile, scratch);
+            return dispatch!(self.isa, _simd => for row in 0..rows {
+                // SAFETY: the caller's.
+                copy(&words[row * step..][..len], unsafe { to.get_mut(first + row * pitch, len) });
+            });
         }
         for (row, words) in self.run(sources, tile, scratch).chunks_exact(len * dtype.words()).enumerate() {
             // SAFETY: the caller's.

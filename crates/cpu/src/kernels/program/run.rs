@@ -5,9 +5,10 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use tilewright_graph::{TermOp, View};
 
-use super::chain::Source;
+use super::chain::Target;
 use super::code::{Action, Code, Instruction};
 use super::load::{self, Walk};
+use super::machine::Source;
 use super::{Program, Sources, Tile, arithmetic};
 use crate::kernels::fold;
 use crate::memory::Region;
@@ -17,6 +18,12 @@ pub struct Run<'p, 'a> {
     pub program: &'p Program,
     pub sources: Sources<'a>,
     pub tile: &'p Tile,
+}
+
+/// Where the result goes. Only a chain writes rows that are apart.
+pub enum Output<'a> {
+    Dense(&'a mut [u32]),
+    Rows(Target<'a>),
 }
 
 impl<'a> Run<'_, 'a> {
@@ -60,7 +67,7 @@ impl<'a> Run<'_, 'a> {
         }
     }
 
-    pub fn all(&self, scratch: &mut [u32], mut result: Option<&mut [u32]>) {
+    pub fn all(&self, scratch: &mut [u32], mut result: Option<Output>) {
         let (Code { instructions, slots }, size) = (&self.program.code, self.program.slot_words);
         let (scratch, spare) = scratch.split_at_mut(slots * size);
         for (at, instruction) in instructions.iter().enumerate() {
@@ -81,16 +88,23 @@ impl<'a> Run<'_, 'a> {
                 });
                 (words, [pitch, usize::from(!argument.per_row)])
             });
-            let out = &mut result.unwrap_or(own)[..self.words(instruction)];
-            if let Action::Chain(chain) = &instruction.action {
-                let shape = [self.tile.rows.len(), self.tile.columns.len()];
-                let sources = arguments.map(|(words, steps)| Source::new(words, shape, steps));
-                // SAFETY: they have that shape, and a chain takes blocks only of arguments that are not per row.
-                unsafe { chain.run(self.program.isa, sources, shape, spare, out) };
-            } else {
-                let mut three: [&[u32]; 3] = [&[]; 3];
-                three.iter_mut().zip(arguments).for_each(|(slot, (words, _))| *slot = words);
-                self.one(instruction, three, spare, out);
+            match (&instruction.action, result.unwrap_or(Output::Dense(own))) {
+                (Action::Chain(chain), out) => {
+                    let shape = [self.tile.rows.len(), self.tile.columns.len()];
+                    let sources = arguments.map(|(words, steps)| Source::new(words, shape, steps));
+                    let out = match out {
+                        Output::Dense(words) => Target::dense(words, [shape[0], self.columns(instruction)]),
+                        Output::Rows(target) => target,
+                    };
+                    // SAFETY: they have that shape, and a chain takes blocks only of arguments that are not per row.
+                    unsafe { chain.run(self.program.isa, sources, shape, spare, out) };
+                }
+                (_, Output::Dense(out)) => {
+                    let mut three: [&[u32]; 3] = [&[]; 3];
+                    three.iter_mut().zip(arguments).for_each(|(slot, (words, _))| *slot = words);
+                    self.one(instruction, three, spare, &mut out[..self.words(instruction)]);
+                }
+                (_, Output::Rows(_)) => unreachable!("only a chain writes rows that are apart"),
             }
         }
     }

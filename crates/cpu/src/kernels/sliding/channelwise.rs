@@ -6,11 +6,14 @@ use smallvec::SmallVec;
 use tilewright_graph::{Fold, ReduceOp, Sliding};
 
 use super::windows::Windows;
-use super::{AREA, Blocking, Finish, Method};
+use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::Io;
 use crate::kernels::fold::max;
 use crate::kernels::program::Tile;
+
+/// The results that wait for the epilogue together.
+const BLOCK_VALUES: usize = 4096;
 
 pub struct Channelwise {
     windows: Windows,
@@ -39,7 +42,7 @@ impl Channelwise {
     }
 
     fn block(&self) -> usize {
-        (2 * AREA / self.channels).max(1)
+        (BLOCK_VALUES / self.channels).max(1)
     }
 
     /// Folds one vector of channels of each of `N` windows.

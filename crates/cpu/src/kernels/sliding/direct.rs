@@ -2,16 +2,15 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use tilewright_graph::{DType, Sliding};
+use tilewright_graph::Sliding;
 
 use super::windows::{Run, Windows};
 use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
+use crate::kernels::column::{Panel, Staged, column, tiles};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::Tile;
 use crate::kernels::{Io, Packing, carve, carved, pieces};
-use crate::memory::prefetch;
 
 /// Weights up to this size stay in L2, so blocks can be small enough for L1.
 const CACHED_WEIGHTS: usize = 256 << 10;
@@ -19,9 +18,6 @@ const SMALL_BLOCK_BYTES: usize = 24 << 10;
 /// Other blocks are as large as this allows, and this much of their depth is in use at once.
 const BLOCK_BYTES: usize = 2 << 20;
 const ACTIVE_BYTES: usize = 256 << 10;
-/// Weights past this size are likely to come from memory, and are taken this many depths at a time.
-const STREAMED_WEIGHTS: usize = 768 << 10;
-const STREAMED_DEPTHS: usize = 128;
 const MAX_BLOCK_ROWS: usize = 204;
 const STRIP: usize = 256;
 
@@ -38,39 +34,6 @@ pub struct Direct {
     panels: Option<usize>,
     block: usize,
     isa: Isa,
-}
-
-/// Multiplies a tile of [`micro::tile_rows`] rows by a panel, of which only the first `columns` count.
-pub fn multiply(isa: Isa, dtype: DType, [rows, columns]: [usize; 2], a: &[f32], panel: &[u32], out: Out) {
-    #[inline(always)]
-    fn half<S: Simd, const ROWS: usize>(simd: S, a: &[f32], panel: &[u32], out: Out) {
-        // The other vector's sums are never used, so they are never computed.
-        for (row, &[sum, _]) in
-            micro::multiply::<S, micro::F32, ROWS, false, false>(simd, a, ROWS * CHUNK, panel).iter().enumerate()
-        {
-            let slot = &mut out.sums[row * out.pitch..][..S::f32s::LEN];
-            if out.adds { sum + S::f32s::from_slice(simd, slot) } else { sum }.store_slice(slot);
-        }
-    }
-    dispatch!(isa, simd => if rows == 12 && dtype == DType::F32 && columns <= crate::isa::lanes(simd) {
-        half::<_, 12>(simd, a, panel, out)
-    } else {
-        micro::tile(simd, dtype, rows, a, panel, out)
-    })
-}
-
-/// Asks for a tile's share of what follows a piece of a panel, so that memory works while every tile is multiplied, and
-/// not only the first. `bytes` is the size of all the weights.
-pub fn read_ahead(piece: &[u32], tile: Range<usize>, rows: usize, bytes: usize) {
-    if bytes > STREAMED_WEIGHTS {
-        let [start, end] = [tile.start, tile.end].map(|row| size_of_val(piece) * row / rows / 64 * 64);
-        prefetch(piece, size_of_val(piece) + start, end - start);
-    }
-}
-
-/// The tiles of a block: each one's first row, and its padded height.
-pub fn tiles(rows: usize, isa: Isa) -> impl Iterator<Item = (usize, usize)> {
-    pieces(0..rows, micro::max_rows(isa.lanes())).map(|tile| (tile.start, micro::tile_rows(tile.len())))
 }
 
 impl Direct {
@@ -202,7 +165,7 @@ impl Method for Direct {
             (carve(&mut rest, self.block * self.pitch()), carve(&mut rest, self.lines_words()));
         let (group, first, image) =
             (block.rows.start / self.count, block.rows.start % self.count, self.windows.image(io));
-        for (row, height) in tiles(if is_staged { 0 } else { rows }, self.isa) {
+        for (row, height) in tiles(if is_staged { 0 } else { rows }, self.isa.lanes()) {
             let (windows, tile) =
                 (first + row..first + rows.min(row + height), &mut staged[row * depth..][..height * depth]);
             dispatch!(self.isa, _simd => self.stage(image, group * self.channels, windows, lines, tile.as_chunks_mut().0));
@@ -215,20 +178,21 @@ impl Method for Direct {
             let parts =
                 pieces(0..depth, run).flat_map(|run| pieces(strip.clone(), width).map(move |it| (run.clone(), it)));
             for (run, columns) in parts {
-                for depths in pieces(run, if packing.bytes() > STREAMED_WEIGHTS { STREAMED_DEPTHS } else { depth }) {
-                    let panel = (first + columns.start / width) * depth + depths.start;
-                    let panel = packed.get(start + words(panel), words(depths.len()));
-                    for (row, height) in tiles(rows, self.isa) {
-                        let sums = &mut sums[row * pitch + columns.start - strip.start..];
-                        let (a, adds) = (&staged[row * depth + depths.start * height..], depths.start > 0);
-                        if depths.end == depth {
-                            let first = block.rows.start + row;
-                            finish.expect(first..block.rows.end.min(first + height), columns.clone());
-                        }
-                        read_ahead(panel, row..rows.min(row + height), rows, packing.bytes());
-                        multiply(self.isa, packing.dtype, [height, columns.len()], a, panel, Out { sums, pitch, adds });
-                    }
-                }
+                let panel = (first + columns.start / width) * depth + run.start;
+                let panel = Panel {
+                    words: packed.get(start + words(panel), words(run.len())),
+                    dtype: packing.dtype,
+                    first_depth: run.start,
+                    columns: columns.len(),
+                    to_next: words(depth),
+                };
+                let later = if run.end == depth {
+                    finish.streams.at(block.rows.start, columns.start)
+                } else {
+                    Default::default()
+                };
+                let out = Out { sums: &mut sums[columns.start - strip.start..], pitch, adds: run.start > 0 };
+                column(self.isa, Staged { values: staged, rows, depth }, panel, out, &later);
             }
             finish.run(Tile { rows: block.rows.clone(), columns: strip }, sums, pitch);
         }

@@ -12,7 +12,9 @@ use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK};
 use crate::kernels::program::{Tile, unrolled};
+use crate::kernels::streams::Wishes;
 use crate::kernels::{Io, Packing, pieces};
+use crate::memory::prefetch_line;
 
 const MAX_COLUMNS: usize = 128;
 /// The most weights, all of which each tile reads.
@@ -28,6 +30,8 @@ pub struct InPlace {
     n: usize,
     /// Every depth.
     table: Vec<Depth>,
+    /// The distances at which a window's pixels or planes are new to the cache: those of its last line of taps.
+    leading: Vec<usize>,
     weights: (usize, Packing),
     isa: Isa,
 }
@@ -41,6 +45,8 @@ struct Source<'a> {
     values: &'a [f32],
     skipped: u32,
     step: usize,
+    /// Memory to ask for meanwhile.
+    wishes: &'a [*const u32],
 }
 
 /// The sums of `ROWS` windows with `VECTORS` of a panel's two vectors of columns.
@@ -50,28 +56,44 @@ struct Source<'a> {
 #[inline(always)]
 unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    Source { values, skipped, step }: Source,
+    Source { values, skipped, step, wishes }: Source,
     depths: &[Depth],
     panel: &[f32],
     (out, pitch): (&mut [f32], usize),
 ) {
     let (lanes, mut sums) = (S::f32s::LEN, [[S::f32s::splat(simd, 0.0); VECTORS]; ROWS]);
-    for &[distance, place] in depths {
-        // SAFETY: the caller's.
-        unsafe {
-            let (first, mut weights) = (values.as_ptr().add((distance - skipped) as usize), sums[0]);
-            for (i, vector) in weights.iter_mut().enumerate() {
-                let start = place as usize + i * lanes;
-                *vector = S::f32s::from_slice(simd, panel.get_unchecked(start..start + lanes));
-            }
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let x = S::f32s::splat(simd, *first.add(row * step));
-                for (sum, weights) in sums.iter_mut().zip(&weights) {
-                    *sum = weights.mul_add(x, *sum);
+    macro_rules! add {
+        ($depth:expr) => {
+            // SAFETY: the caller's.
+            unsafe {
+                let [distance, place] = $depth;
+                let (first, mut weights) = (values.as_ptr().add((distance - skipped) as usize), sums[0]);
+                for (i, vector) in weights.iter_mut().enumerate() {
+                    let start = place as usize + i * lanes;
+                    *vector = S::f32s::from_slice(simd, panel.get_unchecked(start..start + lanes));
+                }
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let x = S::f32s::splat(simd, *first.add(row * step));
+                    for (sum, weights) in sums.iter_mut().zip(&weights) {
+                        *sum = weights.mul_add(x, *sum);
+                    }
                 }
             }
-        }
+        };
     }
+    let (pairs, odd) = depths.as_chunks::<2>();
+    let mut wishes = wishes.iter();
+    for pair in pairs {
+        if let Some(&line) = wishes.next() {
+            prefetch_line(line);
+        }
+        add!(pair[0]);
+        add!(pair[1]);
+    }
+    for &depth in odd {
+        add!(depth);
+    }
+    wishes.for_each(|&line| prefetch_line(line));
     unrolled!(row < ROWS => unrolled!(i in [0 1] < VECTORS => {
         sums[row % ROWS][i % VECTORS].store_slice(&mut out[row * pitch + i * lanes..][..lanes])
     }));
@@ -124,7 +146,12 @@ impl InPlace {
         let table =
             distances.enumerate().map(|(depth, distance)| [distance, depth * 2 * isa.lanes()].map(|it| it as u32));
         let (table, n) = (table.collect(), sliding.epilogue.width());
-        InPlace { windows, count: sliding.windows(), channels, n, table, weights, isa }
+        let (taps, across) = (&windows.taps, sliding.slides[sliding.slides.len() - 1].taps);
+        let down = sliding.slides.iter().rev().nth(1).map_or(1, |slide| slide.stride);
+        let planes = 0..if step > 1 { channels } else { 1 };
+        let lines = taps.iter().step_by(across).rev().take(down);
+        let leading = lines.flat_map(|tap| planes.clone().map(move |plane| tap + plane * step)).collect();
+        InPlace { windows, count: sliding.windows(), channels, n, table, leading, weights, isa }
     }
 
     fn block(&self) -> usize {
@@ -153,7 +180,8 @@ impl Method for InPlace {
         let reach =
             |depths: &[Depth]| depths.iter().fold([u32::MAX, 0], |[low, high], it| [low.min(it[0]), high.max(it[0])]);
         let (whole, mut listed) = (reach(&self.table), Vec::new());
-        self.windows.visit(block.rows.clone(), |run| {
+        let (mut wishes, panels) = (Wishes::NONE, self.n.div_ceil(2 * lanes));
+        dispatch!(self.isa, simd => self.windows.visit(block.rows.clone(), #[inline(always)] |run| {
             listed.clear();
             for tap in run.inside.into_iter().flatten() {
                 listed.extend_from_slice(&self.table[tap * self.channels..][..self.channels]);
@@ -171,21 +199,29 @@ impl Method for InPlace {
                     false => &image[start..][..(high - low) as usize + (height - 1) * run.step + 1],
                 };
                 let first = block.rows.start + run.windows.start + row;
-                finish.expect(first..first + height, 0..self.n);
-                for columns in pieces(0..self.n, 2 * lanes) {
-                    let (source, panel) = (Source { values, skipped: low, step: run.step }, columns.start / (2 * lanes));
+                wishes.clear();
+                for distance in &self.leading {
+                    // Far enough on to have arrived when its tile starts.
+                    let next = run.origin.wrapping_add(*distance).wrapping_add(row * run.step + (2 * height * run.step).max(64));
+                    match run.step <= 2 * self.channels.max(16) {
+                        true => wishes.add(image, next, height * run.step),
+                        false => (0..height).for_each(|i| wishes.add(image, next.wrapping_add(i * run.step), self.channels)),
+                    }
+                }
+                finish.streams.parts(first..first + height, 0..self.n, |array, first, len| wishes.add(array, first, len));
+                let mut shares = wishes.lines().chunks(wishes.lines().len().div_ceil(panels).max(1));
+                for (panel, columns) in pieces(0..self.n, 2 * lanes).enumerate() {
+                    let source = Source { values, skipped: low, step: run.step, wishes: shares.next().unwrap_or(&[]) };
                     let panel = io.weights[0].get(panel * panel_len, panel_len);
                     let out = (&mut sums[(run.windows.start + row) * pitch + columns.start..], pitch);
-                    dispatch!(self.isa, simd => {
                         let sum = if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
                         // SAFETY: `values` reaches from the least distance to the greatest of the last window, and the
                         // table's places are those of a whole panel's depths.
                         unsafe { sum(simd, source, depths, panel, out) }
-                    });
                 }
                 row += height;
             }
-        });
+        }));
         finish.run(block.clone(), sums, pitch);
     }
 }

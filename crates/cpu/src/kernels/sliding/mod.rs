@@ -12,10 +12,7 @@ pub mod winograd;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use fearless_simd::f32x16;
-use fearless_simd::prelude::*;
-use smallvec::SmallVec;
-use tilewright_graph::{BinaryOp, DType, Expr, Fold, Sliding, Term, TermOp, View};
+use tilewright_graph::{DType, Expr, Fold, Sliding, Term, TermOp, View};
 
 use self::channelwise::Channelwise;
 use self::direct::Direct;
@@ -23,13 +20,11 @@ use self::in_place::InPlace;
 use self::winograd::Winograd;
 use super::map::Piece;
 use super::program::{Program, Sources, Tile};
+use super::streams::Streams;
 use super::{Io, Kernel, Packing, carve, carved, part};
-use crate::isa::{Isa, dispatch};
-use crate::memory::prefetch;
+use crate::Isa;
 use crate::pool::Scratch;
 
-/// The values that an epilogue computes at once.
-const AREA: usize = 2048;
 /// Multiply-adds that are worth handing to another thread.
 const MIN_TASK: usize = 128 << 10;
 
@@ -52,36 +47,19 @@ struct Finisher<'a> {
     kernel: &'a SlidingKernel,
     io: &'a Io,
     scratch: &'a mut [u32],
-    /// What it reads or writes for each window: the memory from the first window on, and the step to the next.
-    streams: SmallVec<(&'a [u32], usize), 4>,
+    streams: Streams<'a>,
 }
 
 type Finish<'a, 'b> = &'a mut Finisher<'b>;
 
 impl<'a> Finisher<'a> {
     fn new(kernel: &'a SlidingKernel, io: &'a Io, scratch: &'a mut [u32]) -> Self {
-        let expr = &kernel.epilogue.expr;
-        let loads =
-            expr.terms.iter().filter_map(|term| Some((&io.inputs[input_of(term)?], term.op.view()?, term.dtype)));
-        let streams =
-            loads.chain([(&io.outputs[0], &kernel.target, expr.dtype())]).filter_map(|(region, view, dtype)| {
-                let is_stream = matches!(view.strides[..], [(1..), 1]) && dtype.size() == 4;
-                // The slice is empty: it only says where to ask.
-                is_stream.then(|| (region.get(view.offset, 0), view.strides[0]))
-            });
-        Finisher { kernel, io, scratch, streams: streams.collect() }
-    }
-
-    /// Asks for the memory that the epilogue of these results will touch, so that it comes while they are computed.
-    #[inline(always)]
-    fn expect(&self, rows: Range<usize>, columns: Range<usize>) {
-        for &(start, pitch) in &self.streams {
-            rows.clone().for_each(|row| prefetch(start, 4 * (row * pitch + columns.start), 4 * columns.len()));
-        }
+        let streams = Streams::new(&kernel.epilogue.expr, &io.inputs, (&io.outputs[0], &kernel.target));
+        Finisher { kernel, io, scratch, streams }
     }
 
     /// Takes the results for a tile of the epilogue's space, with the step between their rows.
-    fn run(&mut self, tile: Tile, results: &mut [f32], pitch: usize) {
+    fn run(&mut self, tile: Tile, results: &[f32], pitch: usize) {
         self.kernel.finish(tile, results, pitch, self.io, self.scratch);
     }
 }
@@ -140,7 +118,6 @@ pub struct SlidingKernel {
     panels: Option<usize>,
     /// An input that is read only in its packed form.
     packed_only: Option<usize>,
-    bias: Option<[usize; 2]>,
     epilogue: Program,
     target: View,
     /// Each task's blocks.
@@ -178,11 +155,9 @@ impl SlidingKernel {
             Fold::Plain(_) => Box::new(Channelwise::new(&plain(&mut copies), isa)),
         };
         let (blocking, n) = (method.blocking(), sliding.epilogue.width());
-        let stretch = n.min(blocking.strip).min(AREA);
-        let (bias, rest) = split_bias(&sliding.epilogue).unzip();
-        let epilogue = Program::with_tile(rest.as_ref().unwrap_or(&sliding.epilogue), [AREA / stretch, stretch], isa);
+        let epilogue = Program::epilogue(&sliding.epilogue, [blocking.block.max(256), blocking.strip], isa);
         let (target, tasks) = (sliding.target.clone(), tasks(&blocking, n, threads));
-        SlidingKernel { method, copies, shares, panels, packed_only, bias, epilogue, target, tasks }
+        SlidingKernel { method, copies, shares, panels, packed_only, epilogue, target, tasks }
     }
 
     fn prepare(&self, task: usize, io: &Io, scratch: &mut [u32]) {
@@ -198,18 +173,7 @@ impl SlidingKernel {
     }
 
     /// Runs the epilogue on a tile's results, and stores them.
-    fn finish(&self, whole: Tile, results: &mut [f32], pitch: usize, io: &Io, scratch: &mut [u32]) {
-        if let Some([input, offset]) = self.bias {
-            let bias: &[f32] = io.inputs[input].get(offset + whole.columns.start, whole.columns.len());
-            let (chunks, rest) = bias.as_chunks::<16>();
-            dispatch!(self.copies.isa, simd => for line in results.chunks_mut(pitch).take(whole.rows.len()) {
-                let (line, tail) = line[..bias.len()].as_chunks_mut::<16>();
-                for (sums, bias) in line.iter_mut().zip(chunks) {
-                    (f32x16::from_slice(simd, sums) + f32x16::from_slice(simd, bias)).store_slice(sums);
-                }
-                tail.iter_mut().zip(rest).for_each(|(sum, bias)| *sum += bias);
-            });
-        }
+    fn finish(&self, whole: Tile, results: &[f32], pitch: usize, io: &Io, scratch: &mut [u32]) {
         let outer = self.epilogue.expr.outer_dims();
         // Rows are evenly spaced in the target along the last of these axes.
         let (band, step, mut row) = (outer[outer.len() - 1], self.target.strides[outer.len() - 1], whole.rows.start);
@@ -231,22 +195,6 @@ fn input_of(term: &Term) -> Option<usize> {
     if let TermOp::Load { input, .. } | TermOp::Gather { input, .. } = term.op { Some(input) } else { None }
 }
 
-/// The input and first element of a row of f32 that is added to the products before all else, and the epilogue without
-/// that. A program would copy the row for each window.
-fn split_bias(epilogue: &Expr) -> Option<([usize; 2], Expr)> {
-    let product = epilogue.terms.iter().position(|term| term.op == TermOp::Product(0))?;
-    let mut readers = epilogue.terms.iter().enumerate().filter(|(_, term)| term.op.arguments().any(|id| id == product));
-    let ((sum, Term { op: TermOp::Binary(BinaryOp::Add, a, b), .. }), None) = (readers.next()?, readers.next()) else {
-        return None;
-    };
-    let Term { op: TermOp::Load { input, view }, dtype: DType::F32 } = &epilogue.terms[a + b - product] else {
-        return None;
-    };
-    let mut rest = epilogue.clone();
-    rest.terms[sum].op = TermOp::Product(0);
-    (view.column_stride() == 1 && view.strides.iter().sum::<usize>() == 1).then_some(([*input, view.offset], rest))
-}
-
 /// Cuts the work into even blocks, and those into tasks. Where blocks are too few to share out, so are their columns.
 fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
     let &Blocking { rows, band, block, granules: [down, across], depth, .. } = blocking;
@@ -254,7 +202,11 @@ fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
     let (bands, units, panels) = (rows / band, band.div_ceil(down), n.div_ceil(across));
     let least = band.div_ceil(block);
     // Cutting columns repeats the gathering of rows, and cutting rows repeats the reading of weights.
-    let cuts = if bands * least >= 2 * threads || n < band { 1 } else { threads.min(panels) };
+    let cuts = if bands * least >= 2 * threads || n < band || band >= super::matmul::OWN_ROWS * threads {
+        1
+    } else {
+        threads.min(panels)
+    };
     let count = if bands == 1 { least.next_multiple_of(threads.div_ceil(cuts)).min(units) } else { least };
     let scaled = |range: Range<usize>, unit: usize, end: usize| range.start * unit..end.min(range.end * unit);
     let blocks = (0..bands * count).map(|index| {

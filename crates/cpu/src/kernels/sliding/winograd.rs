@@ -11,9 +11,9 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use tilewright_graph::{DType, Expr, Fold, Slide, Sliding, View};
 
-use super::direct::{multiply, read_ahead, tiles};
 use super::{Blocking, Finish, Finisher, Method};
 use crate::isa::{Isa, dispatch};
+use crate::kernels::column::{Panel, Staged, column, tiles};
 use crate::kernels::micro::{self, CHUNK, Out};
 use crate::kernels::program::Tile;
 use crate::kernels::{Io, Packing, carve, carved, part, pieces};
@@ -196,7 +196,7 @@ impl Winograd {
     fn expect(&self, finish: &Finisher, index: usize, columns: Range<usize>) {
         let ((image, [y, x]), [height, len]) = (self.patch(index), self.axes.map(|(slide, _)| slide.outputs));
         for first in (y..height.min(y + 4)).map(|y| (image * height + y) * len + x) {
-            finish.expect(first..first + (len - x).min(4), columns.clone());
+            finish.streams.expect(first..first + (len - x).min(4), columns.clone());
         }
     }
 
@@ -205,21 +205,37 @@ impl Winograd {
     fn stage<S: Simd>(&self, simd: S, image: &[f32], patch: Patch, height: usize, out: &mut [f32]) {
         let (lanes, zero, plane) = (S::f32s::LEN, S::f32s::splat(simd, 0.0), self.planes()[0]);
         let [rows, columns] = self.lines(patch);
+        let is_inside = rows.iter().chain(&columns).all(Option::is_some);
+        let (corner, [down, along]) =
+            (rows[0].unwrap_or(0) + columns[0].unwrap_or(0), [1, 2].map(|axis| self.view.strides[axis]));
         for channel in (0..self.depth()).step_by(lanes) {
             let count = self.channels.saturating_sub(channel);
-            let is_real = S::u32s::from_fn(simd, |lane| lane as u32).simd_lt(count.min(lanes) as u32);
             let mut across = [[zero; 6]; 6];
-            for (across, row) in across.iter_mut().zip(rows) {
-                let mut pixels = [zero; 6];
-                for (pixel, column) in pixels.iter_mut().zip(columns) {
-                    let Some((row, column)) = row.zip(column) else { continue };
-                    let at = row + column + channel;
-                    *pixel = match image.get(at..at + lanes) {
-                        Some(values) => is_real.select(S::f32s::from_slice(simd, values), zero),
-                        None => S::f32s::from_fn(simd, |lane| if lane < count { image[at + lane] } else { 0.0 }),
-                    };
+            if is_inside && count >= lanes {
+                let values = &image[corner + channel..][..5 * (down + along) + lanes];
+                for (y, across) in across.iter_mut().enumerate() {
+                    let mut pixels = [zero; 6];
+                    for (x, pixel) in pixels.iter_mut().enumerate() {
+                        let at = y * down + x * along;
+                        // SAFETY: `values` reaches to the end of the last pixel's vector.
+                        *pixel = S::f32s::from_slice(simd, unsafe { values.get_unchecked(at..at + lanes) });
+                    }
+                    *across = forward(simd, pixels);
                 }
-                *across = forward(simd, pixels);
+            } else if count > 0 {
+                let is_real = S::u32s::from_fn(simd, |lane| lane as u32).simd_lt(count.min(lanes) as u32);
+                for (across, row) in across.iter_mut().zip(rows) {
+                    let mut pixels = [zero; 6];
+                    for (pixel, column) in pixels.iter_mut().zip(columns) {
+                        let Some((row, column)) = row.zip(column) else { continue };
+                        let at = row + column + channel;
+                        *pixel = match image.get(at..at + lanes) {
+                            Some(values) => is_real.select(S::f32s::from_slice(simd, values), zero),
+                            None => S::f32s::from_fn(simd, |lane| if lane < count { image[at + lane] } else { 0.0 }),
+                        };
+                    }
+                    *across = forward(simd, pixels);
+                }
             }
             let out = &mut out[channel / CHUNK * height * CHUNK + channel % CHUNK..][..(POINTS - 1) * plane + lanes];
             for x in 0..6 {
@@ -303,7 +319,7 @@ impl Method for Winograd {
         let [staged, sums]: [&mut [f32]; 2] = planes.map(|plane| carve(&mut rest, POINTS * plane));
         let (outputs, width): (&mut [f32], _) = (carve(&mut rest, 16 * self.block * STRIP), 2 * lanes);
         let image = io.inputs[self.input].get(0, io.inputs[self.input].len() / 4);
-        for (first, height) in tiles(if is_staged { 0 } else { rows }, self.isa) {
+        for (first, height) in tiles(if is_staged { 0 } else { rows }, lanes) {
             dispatch!(self.isa, simd => for row in 0..height {
                 // Rows that pad a tile repeat the last.
                 let patch = self.patch(block.rows.start + (first + row).min(rows - 1));
@@ -322,13 +338,22 @@ impl Method for Winograd {
                             self.read_ahead(image, index + rows);
                         }
                     }
-                    let panel = io.weights[0].get((columns.start * POINTS + point * width) * depth, depth * width);
-                    for (row, height) in tiles(rows, self.isa) {
-                        let out = Out { sums: &mut sums[point * planes[1] + row * width..], pitch: width, adds: false };
-                        let a = &staged[point * planes[0] + row * depth..];
-                        read_ahead(panel, row..rows.min(row + height), rows, self.weights.1.bytes());
-                        multiply(self.isa, DType::F32, [height, columns.len()], a, panel, out);
-                    }
+                    let words = io.weights[0].get((columns.start * POINTS + point * width) * depth, depth * width);
+                    let panel = Panel {
+                        words,
+                        dtype: DType::F32,
+                        first_depth: 0,
+                        columns: columns.len(),
+                        to_next: words.len(),
+                    };
+                    let out = Out { sums: &mut sums[point * planes[1]..], pitch: width, adds: false };
+                    column(
+                        self.isa,
+                        Staged { values: &staged[point * planes[0]..], rows, depth },
+                        panel,
+                        out,
+                        &Default::default(),
+                    );
                 }
                 dispatch!(self.isa, simd => for row in 0..rows {
                     for vector in pieces(columns.clone(), lanes) {
@@ -346,7 +371,7 @@ impl Method for Winograd {
                 for down in 0..(height - y).min(4) {
                     let first = (image * height + y + down) * len + x;
                     let tile = Tile { rows: first..first + count, columns: strip.clone() };
-                    finish.run(tile, &mut outputs[down * steps[0] + 4 * row * pitch..], pitch);
+                    finish.run(tile, &outputs[down * steps[0] + 4 * row * pitch..], pitch);
                 }
                 row += count.div_ceil(4);
             }

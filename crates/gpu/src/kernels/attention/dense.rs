@@ -3,7 +3,7 @@
 use tilewright_graph::{Attention, DType, Result, Term, TermOp, UnaryOp};
 use tilewright_kernel::{Usage, Val};
 
-use super::teams::Teams;
+use super::teams::{Order, Teams};
 use crate::kernels::frame::Region;
 use crate::kernels::loader::{Loader, vector_width};
 use crate::kernels::tiles::operand::{Operand, Piece};
@@ -86,7 +86,13 @@ impl<'a> Dense<'a> {
     pub fn teams(&self, site: &Site) -> Result<Teams> {
         let limit = 16 / self.dtype().size();
         let vector = vector_width(&self.work.k, limit).min(vector_width(&self.work.v, limit));
-        Teams::new(site, self.work.q.rows(), self.dims, vector, Some(self.keys), self.dtype())
+        let mut teams = Teams::new(site, self.work.q.rows(), self.dims, vector, Some(self.keys), self.dtype())?;
+        teams.order = self.order();
+        Ok(teams)
+    }
+
+    pub fn order(&self) -> Order {
+        Order(self.work.joins_heads.then(|| [self.work.q.dims[1], self.queries]))
     }
 
     pub fn by_teams(&self, site: &Site) -> Result<Vec<Recipe>> {

@@ -255,7 +255,8 @@ impl<'k> Softmax<'_, 'k> {
         let results: Vec<_> =
             sums.iter().enumerate().map(|(i, &sum)| (sum * shares[half(i)]).cast(dense.dtype())).collect();
         for run in fragment::runs(k, &results, vector_width(&dense.work.v, 16 / dense.dtype().size())) {
-            let (row, is_real) = locate(run.row);
+            let (row, is_real) =
+                (dense.order().row(f, head, [self.first + run.row, scores.queries]), locate(run.row).1);
             f.output(0, dense.dtype()).store(row * dim + run.column, &run.values, Some(is_real & run.column.lt(dim)));
         }
     }

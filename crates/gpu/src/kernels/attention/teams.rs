@@ -28,6 +28,20 @@ pub struct Teams {
     /// The sizes of a key and of a value.
     dims: [usize; 2],
     output: DType,
+    pub order: Order,
+}
+
+/// The heads and the queries of a sequence, if the output has each query's heads side by side.
+#[derive(Clone, Copy, Default)]
+pub struct Order(pub Option<[usize; 2]>);
+
+impl Order {
+    /// The output's row for a query of a head, which is counted through the whole batch.
+    pub fn row<'k>(self, f: &Frame<'k>, head: Val<'k>, [query, queries]: [Val<'k>; 2]) -> Val<'k> {
+        let Some([heads, _]) = self.0 else { return head * queries + query };
+        let heads = f.variable_size(heads);
+        (head / heads * queries + query) * heads + head % heads
+    }
 }
 
 impl Teams {
@@ -48,7 +62,7 @@ impl Teams {
         let is_wide = rows < processors && site.capabilities.subgroup > 1 && (splits > 1 || keys.is_some());
         let threads = site.block_of(lanes.max(if is_wide { 256 } else { 128 }));
         ensure!(lanes <= threads as usize, "heads of {widest} values do not fit this device's blocks");
-        Ok(Teams { threads, lanes: lanes as u32, vector, splits, rows, dims, output })
+        Ok(Teams { threads, lanes: lanes as u32, vector, splits, rows, dims, output, order: Order::default() })
     }
 
     pub fn with_splits(self, splits: u32) -> Teams {
@@ -176,6 +190,10 @@ impl Teams {
 
     fn finish<'k>(&self, f: &Frame<'k>, row: Val<'k>, column: Val<'k>, [_, total, value]: [Val<'k>; 3]) {
         let result = total.equals(0.0).select(0.0, value / total).cast(self.output);
+        let row = self.order.0.map_or(row, |[_, queries]| {
+            let queries = f.variable_size(queries);
+            self.order.row(f, row / queries, [row % queries, queries])
+        });
         f.output(0, self.output).set(row * self.dims[1] as u32 + column, result);
     }
 }

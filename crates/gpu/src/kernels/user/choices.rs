@@ -177,7 +177,7 @@ impl<'a> Choices<'a> {
         }
         let Kind::Read(read, shape) = &self.flat.tiles[id].kind else { return None };
         let (long, mut order): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|&axis| shape[axis] > 1);
-        let swapped = whole.through(&[rows as usize, depth], &View { offset: 0, strides: vec![1, rows as usize] });
+        let swapped = whole.through(&[rows as usize, depth], &View { offset: 0, strides: [1, rows as usize].into() });
         let [row_axis, depth_axis] = match long[..] {
             [first, second] if layout == whole => [first, second],
             [first, second] if layout == swapped => [second, first],

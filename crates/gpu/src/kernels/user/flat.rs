@@ -220,7 +220,7 @@ impl Flattener<'_> {
                     let operands = parts.iter().map(|part| self.expr(&part.expr, &inputs, false, None));
                     let operands = operands.collect::<Result<_>>()?;
                     let places =
-                        parts.iter().map(|part| Space { dims: part.expr.dims.clone(), view: part.target.clone() });
+                        parts.iter().map(|part| Space { dims: part.expr.dims.to_vec(), view: part.target.clone() });
                     self.push(Kind::Concat(places.collect()), operands, count, dtype)
                 }
                 Work::Scan(scan) => {
@@ -259,7 +259,7 @@ impl Flattener<'_> {
         let (uniform, rows, width) = (expr.uniform_terms(), expr.rows(), expr.width());
         let spread = |this: &mut Self, id: Id| match this.tiles[id].count as usize == rows * width {
             true => id,
-            false => this.view(id, &[rows, width], &View { offset: 0, strides: vec![usize::from(rows > 1), 0] }),
+            false => this.view(id, &[rows, width], &View { offset: 0, strides: [usize::from(rows > 1), 0].into() }),
         };
         let mut ids = Vec::new();
         for (term, is_uniform) in expr.terms.iter().zip(uniform.iter().map(|&uniform| uniform && expr.reduces())) {

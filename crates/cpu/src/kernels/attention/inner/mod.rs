@@ -338,11 +338,12 @@ impl<'a> Workspace<'a> {
         let (lanes, width) = (S::f32s::LEN, 2 * S::f32s::LEN);
         let (scores, mask) = self.scores.split_at_mut(seen.len.next_multiple_of(CHUNK) * width);
         for (tile, out) in scores.chunks_exact_mut(ROWS * width).enumerate() {
-            let sums = micro::multiply::<S, F32, ROWS, false, false>(
+            let sums = micro::multiply::<S, F32, ROWS, false>(
                 simd,
                 &self.cached[0][tile * ROWS * CHUNK..],
                 BLOCK * CHUNK,
                 cast_slice(self.q),
+                || (),
             );
             sums.as_flattened().iter().zip(out.chunks_exact_mut(lanes)).for_each(|(sum, out)| sum.store_slice(out));
         }
@@ -360,7 +361,7 @@ impl<'a> Workspace<'a> {
         for (tile, out) in self.sums.chunks_exact_mut(ROWS * width).enumerate() {
             let values = &self.cached[1][tile * ROWS / CHUNK * BLOCK * CHUNK + tile * ROWS % CHUNK..];
             let mut sums =
-                micro::multiply::<S, F32, ROWS, true, false>(simd, values, CHUNK * CHUNK, cast_slice(scores));
+                micro::multiply::<S, F32, ROWS, true>(simd, values, CHUNK * CHUNK, cast_slice(scores), || ());
             let mut all = sums[0];
             for sum in &sums[1..] {
                 all = [all[0] + sum[0], all[1] + sum[1]];

@@ -3,7 +3,6 @@
 //! The left operand is rounded to bytes, a slab at a time: by each task for itself if it has few rows, and else once, in
 //! a phase of its own. As in [`super::panels`], a run of its depth then meets each panel, tile after tile.
 
-mod bytes;
 #[cfg(target_arch = "x86_64")]
 mod many;
 mod tile;
@@ -110,7 +109,14 @@ impl Method for Packed {
         self.share.map_or(0, |_| self.a.expr.rows() * self.slabs() * size_of::<Slab>())
     }
 
-    fn sum(&self, matrix: usize, Sums { tile, values, pitch }: Sums, is_staged: bool, io: &Io, mut rest: &mut [u32]) {
+    fn sum(
+        &self,
+        matrix: usize,
+        Sums { tile, values, pitch, .. }: Sums,
+        is_staged: bool,
+        io: &Io,
+        mut rest: &mut [u32],
+    ) {
         let (Matrix { input, choice, packing }, slabs) = (&self.matrices[matrix], self.slabs());
         let own: &mut [u32] = carve(&mut rest, self.own_words());
         let a: &[Slab] = if self.share.is_some() {
@@ -135,6 +141,7 @@ impl Method for Packed {
         #[cfg(target_arch = "x86_64")]
         if let Some(many) = many::Many::new(self.isa, layout, tile.rows.len()) {
             for depths in pieces(0..packing.depth, many.run()) {
+                many.stage((&a[depths.start / SLAB..], slabs), depths.len() / SLAB, rest);
                 for column in tile.columns.clone().step_by(many::COLUMNS) {
                     let out = Out { sums: &mut values[column - tile.columns.start..], pitch, adds: depths.start > 0 };
                     many.multiply(

@@ -9,7 +9,7 @@ use fearless_simd::prelude::*;
 use tilewright_graph::DType;
 use tilewright_graph::packed::{Layout, Levels, PANEL, SLAB};
 
-use super::bytes::{self, Dots};
+use crate::kernels::bytes::{self, Dots};
 use crate::kernels::micro::{Out, READ_AHEAD};
 use crate::memory::prefetch;
 

@@ -1,4 +1,4 @@
-//! What the micro-kernel does with vectors of bytes: by x86's or Arm's instructions where there are some, and else plainly.
+//! What the micro-kernels do with vectors of small integers: by x86's or Arm's instructions where there are some, and else plainly.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
@@ -119,6 +119,28 @@ impl<S: Simd> Dots<S> {
     pub fn total(self, simd: S) -> S::f32s {
         self.settled(simd).to_float()
     }
+}
+
+/// Adds to each i32 sum its pair of i16 times another pair. Vectors are floats only by type.
+#[inline(always)]
+pub fn add_pairs<S: Simd>(simd: S, sums: S::f32s, pairs: S::f32s, other: u32) -> S::f32s {
+    on_x86!(
+        simd,
+        same(_mm512_dpwssd_epi32(same(sums), same(pairs), _mm512_set1_epi32(other as i32))),
+        same(settled(_mm256_add_epi32(same(sums), _mm256_madd_epi16(same(pairs), _mm256_set1_epi32(other as i32)))))
+    );
+    let (pairs, other): (S::i32s, _) = (pairs.bitcast(), S::i32s::splat(simd, other as i32));
+    (sums.bitcast::<S::i32s>() + (pairs >> 16) * (other >> 16) + (pairs << 16 >> 16) * (other << 16 >> 16)).bitcast()
+}
+
+/// The same vector, computed by here. Compilers otherwise regroup integer sums, and run out of registers.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+pub fn settled(mut vector: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }
 
 /// Each byte's entry in the table, plus 128.
