@@ -47,7 +47,8 @@ fn a_layer_is_five_steps_in_decoding_and_seven_in_prefill() {
     matmul [1, 48]+prologue by 1x101
     pick [1, 101]+prologue
     ");
-    assert_eq!(steps("qwen3", 32).lines().count(), steps("qwen3", 1).lines().count() + 2 * 2);
+    // From its attention on, the last layer has only the wanted token, and is as in decoding.
+    assert_eq!(steps("qwen3", 32).lines().count(), steps("qwen3", 1).lines().count() + 2 + 1);
 }
 
 fn request(sequence: usize, tokens: &[u32]) -> Request<'_> {
