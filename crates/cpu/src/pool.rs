@@ -3,19 +3,21 @@
 //! All tasks of a run draw tickets from one counter, and a task starts once every task of the phases before its own is
 //! done. There are no barriers: a thread that the system has put aside holds nobody up unless it holds a task.
 //!
-//! In a phase with one task for each thread, a ticket is for any of them, and a thread takes its own if that is free. It
-//! then finds in its cache what it left there in earlier phases and runs.
+//! A ticket is for any task of its phase. Each thread has an equal run of them as its *home*, and takes others' only when
+//! those are gone. It then finds in its cache what it left there in earlier phases and runs, which matters most where
+//! cores share no cache.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tilewright_graph::{Error, Result};
 
+use crate::kernels::part;
 use crate::memory::Block;
 
 /// How long an idle worker spins before it parks: longer than the gap between two decoding steps.
@@ -38,13 +40,17 @@ type Work<'a> = &'a (dyn Fn(usize, usize, &mut Scratch) + Sync);
 #[derive(Default)]
 struct Counter(AtomicUsize);
 
+#[repr(align(128))]
+#[derive(Default)]
+struct Home(AtomicU64);
+
 struct Job<'a> {
     phases: &'a [usize],
     work: Work<'a>,
     next: Counter,
     done: Counter,
-    /// For each thread's own task, the number of the last phase in which it was taken.
-    taken: &'a [Counter],
+    /// For each home, the number of the last phase that had a task from it, and in the low half how many it had.
+    taken: &'a [Home],
     /// The number of the first phase. Phases are numbered through all runs.
     first_number: usize,
     failed: AtomicBool,
@@ -63,7 +69,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch_bytes: usize,
-    taken: Vec<Counter>,
+    taken: Vec<Home>,
     phases_run: usize,
 }
 
@@ -72,7 +78,7 @@ impl Pool {
         let scratch = (0..threads).map(|_| Mutex::new(Scratch { block: Block::EMPTY, holds: None })).collect();
         let shared =
             Arc::new(Shared { job: RwLock::new(None), round: Counter::default(), closing: false.into(), scratch });
-        let taken = (0..threads).map(|_| Counter::default()).collect();
+        let taken = (0..threads).map(|_| Home::default()).collect();
         let mut pool = Pool { shared, workers: Vec::new(), scratch_bytes: 0, taken, phases_run: 0 };
         for index in 1..threads {
             let shared = pool.shared.clone();
@@ -92,8 +98,15 @@ impl Pool {
             }
             self.scratch_bytes = scratch_bytes;
         }
-        let (next, done, first_number) = (Counter::default(), Counter::default(), self.phases_run.wrapping_add(1));
-        self.phases_run = self.phases_run.wrapping_add(phases.len());
+        let (next, done, first_number) = (Counter::default(), Counter::default(), self.phases_run + 1);
+        self.phases_run += phases.len();
+        if self.phases_run > u32::MAX as usize / 2 {
+            // Numbers start again with the next run, so none may be left over.
+            self.phases_run = 0;
+        }
+        if first_number == 1 {
+            self.taken.iter().for_each(|home| home.0.store(0, Relaxed));
+        }
         let job = Job { phases, work, next, done, taken: &self.taken, first_number, failed: false.into() };
         let is_shared = phases.iter().any(|&tasks| tasks > 1) && !self.workers.is_empty();
         if is_shared {
@@ -157,7 +170,7 @@ impl Job<'_> {
                 self.wait_for(first);
             }
             while ticket < first + tasks {
-                let task = if tasks == self.taken.len() { self.take(thread, phase) } else { ticket - first };
+                let task = if tasks == 1 { 0 } else { self.take(thread, phase) };
                 if catch_unwind(AssertUnwindSafe(|| (self.work)(phase, task, scratch))).is_err() {
                     self.failed.store(true, Relaxed);
                 }
@@ -168,11 +181,16 @@ impl Job<'_> {
         }
     }
 
-    /// The thread's own task, or the next that is free.
+    /// The next task of the thread's home, or of the next home that has one.
     fn take(&self, thread: usize, phase: usize) -> usize {
-        let number = self.first_number.wrapping_add(phase);
-        let mut tasks = (thread..self.taken.len()).chain(0..thread);
-        tasks.find(|&task| self.taken[task].0.swap(number, Relaxed) != number).expect("each ticket has a task")
+        let (number, homes) = ((self.first_number + phase) as u32, self.taken.len());
+        let from = |home: usize| {
+            let tasks = part(self.phases[phase], homes, home);
+            let had = |state: u64| if (state >> 32) as u32 == number { state as u32 } else { 0 };
+            let next = |state| ((had(state) as usize) < tasks.len()).then(|| u64::from(number) << 32 | u64::from(had(state) + 1));
+            Some(tasks.start + had(self.taken[home].0.try_update(Relaxed, Relaxed, next).ok()?) as usize)
+        };
+        (thread..homes).chain(0..thread).find_map(from).expect("each ticket has a task")
     }
 
     fn wait_for(&self, tasks: usize) {

@@ -25,6 +25,12 @@ pub trait Real: Copy + Mul<Output = Self> + Div<Output = Self> + Add<f32, Output
     fn fma(self, a: Self, b: Self) -> Self;
     /// `then` if `self < limit`, else `otherwise`.
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    /// `self`, but no less than `low` and no more than `high`. What NaN gives is unspecified.
+    #[inline(always)]
+    fn clamped(self, low: f32, high: f32) -> Self {
+        let raised = self.if_below(self.constant(low), self.constant(low), self);
+        self.constant(high).if_below(raised, self.constant(high), raised)
+    }
     /// `nan` if `self` is NaN, else `otherwise`.
     fn if_nan(self, nan: Self, otherwise: Self) -> Self;
     /// The bits of `self`, plus `add` with wrapping.
@@ -268,8 +274,7 @@ fn small_exp2<R: Real>(x: R) -> R {
 pub fn silu<R: Real>(x: R) -> R {
     let c = |value| x.constant(value);
     // At the lower end the power of two is infinite.
-    let raised = x.if_below(c(-88.9), c(-88.9), x);
-    let tame = c(80.0).if_below(raised, c(80.0), raised);
+    let tame = x.clamped(-88.9, 80.0);
     let rounded = tame.fma(c(-LOG2_E), c(ROUNDER));
     let power = R::from_bits_plus(rounded.bits_plus(0) << 23, 1f32.to_bits());
     x / small_exp2(tame.fma(c(-LOG2_E), rounded.fma(c(-1.0), c(ROUNDER)))).fma(power, c(1.0))

@@ -143,6 +143,23 @@ pub fn settled(mut vector: __m256i) -> __m256i {
     vector
 }
 
+/// The same vector, computed before the next that comes through here. Compilers otherwise finish one vector's chain of
+/// steps before they start the next one's, which is then too far on for the processor to overlap the two.
+#[inline(always)]
+pub fn in_turn<S: Simd>(_simd: S, vector: S::f32s) -> S::f32s {
+    on_x86!(_simd, same(settled_wide(same(vector))), same(settled(same(vector))));
+    vector
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn settled_wide(mut vector: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
+}
+
 /// Each byte's entry in the table, plus 128.
 #[inline(always)]
 pub fn look_up<S: Simd>(simd: S, codes: S::u32s) -> S::u32s {

@@ -127,9 +127,17 @@ fn tasks_for(expr: &Expr, threads: usize) -> usize {
 }
 
 /// The `index`th of `parts` nearly equal parts of `0..len`.
-fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
+pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     let edge = |index: usize| index * (len / parts) + index.min(len % parts);
     edge(index)..edge(index + 1)
+}
+
+/// Each thread's tasks as its home in the pool, with empty ones added to make those equally long.
+fn in_homes<T: Default>(mut homes: Vec<Vec<T>>) -> Vec<T> {
+    homes.retain(|tasks| !tasks.is_empty());
+    let most = homes.iter().map(Vec::len).max().unwrap_or(0);
+    homes.iter_mut().for_each(|tasks| tasks.resize_with(most, T::default));
+    homes.into_iter().flatten().collect()
 }
 
 /// Consecutive ranges of at most `size` that cover `range`.

@@ -18,7 +18,7 @@ use self::packed::Packed;
 use self::panels::Panels;
 use super::program::{Program, Sources, Tile};
 use super::streams::Streams;
-use super::{Io, Kernel, Packing, carve, carved, part, pieces};
+use super::{Io, Kernel, Packing, carve, carved, in_homes, part, pieces};
 use crate::Isa;
 use crate::pool::Scratch;
 
@@ -77,6 +77,7 @@ pub struct MatmulKernel {
     plain: Vec<usize>,
 }
 
+#[derive(Default)]
 struct Task {
     branches: Range<usize>,
     /// One block of rows, or whole matrices. Its columns end where a branch's do.
@@ -147,10 +148,10 @@ fn splits_rows(matmul: &Matmul, threads: usize) -> bool {
     matmul.batch() == 1 && !matmul.is_packed() && matmul.m() >= OWN_ROWS * threads
 }
 
-/// Cuts the work into tasks that shrink toward the end, so that threads read long runs and still finish together.
+/// Cuts each thread's share into tasks that shrink toward its end, so that threads read long runs and still finish together.
 fn tasks(matmul: &Matmul, blocking: Blocking, threads: usize) -> Vec<Task> {
     let all_columns: usize = matmul.branches.iter().map(|branch| branch.epilogue.width() * branch.matrices.len()).sum();
-    let (m, mut left, mut row, mut tasks) = (matmul.m(), matmul.a.rows() * all_columns, 0, Vec::new());
+    let (m, total, mut row) = (matmul.m(), matmul.a.rows() * all_columns, 0);
     if splits_rows(matmul, threads) && m <= blocking.rows * threads {
         let whole = |thread| Task {
             branches: 0..matmul.branches.len(),
@@ -158,24 +159,30 @@ fn tasks(matmul: &Matmul, blocking: Blocking, threads: usize) -> Vec<Task> {
         };
         return (0..threads).map(whole).collect();
     }
-    let least = MIN_TASK * m.min(16) / matmul.a.width();
-    let share = |left: usize| if threads == 1 { left } else { (left / (2 * threads)).max(least) };
+    let least = (MIN_TASK * m.min(16) / matmul.a.width()).max(1);
+    let (each, mut done) = (total.div_ceil(threads).max(least), 0);
+    let mut homes = Vec::from_iter((0..threads).map(|_| Vec::new()));
+    let share = |done: usize| {
+        let left = (each - done % each).min(total - done);
+        if threads == 1 || left < 2 * least { left } else { left / 2 }
+    };
     while row < matmul.a.rows() {
-        let matrices = if row % m == 0 { share(left).min(left) / (m * all_columns) } else { 0 };
+        let matrices = if row % m == 0 { share(done) / (m * all_columns) } else { 0 };
         let rows = row..row + if matrices > 0 { matrices * m } else { blocking.rows.min(m - row % m) };
         for (index, branch) in matmul.branches.iter().enumerate() {
             let (n, per_column, mut start) = (branch.epilogue.width(), rows.len() * branch.matrices.len(), 0);
             while start < n {
-                let columns = if matrices > 0 { n } else { (share(left) / per_column).max(1) };
+                let columns = if matrices > 0 { n } else { (share(done) / per_column).max(1) };
                 let end = n.min(start + columns.next_multiple_of(blocking.granule));
-                tasks.push(Task { branches: index..index + 1, tile: Tile { rows: rows.clone(), columns: start..end } });
-                left -= (end - start) * per_column;
+                let tile = Tile { rows: rows.clone(), columns: start..end };
+                homes[done / each].push(Task { branches: index..index + 1, tile });
+                done += (end - start) * per_column;
                 start = end;
             }
         }
         row = rows.end;
     }
-    tasks
+    in_homes(homes)
 }
 
 impl Kernel for MatmulKernel {

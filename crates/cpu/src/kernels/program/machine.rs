@@ -176,7 +176,14 @@ pub unsafe fn block<S: Simd, const N: usize, const V: usize>(
             Op::Function(function) => {
                 let mut held = [zero.bitcast(); N];
                 unrolled!(i < N => held[i % N] = x[i].bitcast());
-                apply(simd, function, held.as_chunks_mut().0);
+                // As many at once as the registers hold.
+                if const { N == 12 } {
+                    apply::<S, 6>(simd, function, held.as_chunks_mut().0)
+                } else if const { S::u32s::LEN == 8 } {
+                    apply::<S, 4>(simd, function, held.as_chunks_mut().0)
+                } else {
+                    apply::<S, 8>(simd, function, held.as_chunks_mut().0)
+                }
                 unrolled!(i < N => x[i] = held[i % N].bitcast());
             }
             Op::RoundToBf16 => unrolled!(group in [0 1 2 3] < N / 4 => {
@@ -222,7 +229,7 @@ pub unsafe fn block<S: Simd, const N: usize, const V: usize>(
 
 /// A function of its own, so that it has all the registers.
 #[inline(never)]
-fn apply<S: Simd>(simd: S, function: Function, groups: &mut [[S::f32s; 4]]) {
+fn apply<S: Simd, const N: usize>(simd: S, function: Function, groups: &mut [[S::f32s; N]]) {
     macro_rules! each_group {
         ($function:path) => {
             for group in groups {

@@ -45,7 +45,7 @@ pub struct Program {
 }
 
 /// A part of an expression's space.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Tile {
     pub rows: Range<usize>,
     pub columns: Range<usize>,

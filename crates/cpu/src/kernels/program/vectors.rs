@@ -1,15 +1,17 @@
-//! Four vectors as one [`Real`], so that the long chains of an elementary function interleave.
+//! Several vectors as one [`Real`], so that the long chains of an elementary function interleave.
 
 use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use fearless_simd::prelude::*;
 use tilewright_graph::math::Real;
 
-#[derive(Clone, Copy)]
-pub struct Floats<S: Simd>(pub S, pub [S::f32s; 4]);
+use crate::kernels::bytes::in_turn;
 
 #[derive(Clone, Copy)]
-pub struct Words<S: Simd>(S, [S::u32s; 4]);
+pub struct Floats<S: Simd, const N: usize>(pub S, pub [S::f32s; N]);
+
+#[derive(Clone, Copy)]
+pub struct Words<S: Simd, const N: usize>(S, [S::u32s; N]);
 
 /// An array of `$value` for four indices.
 macro_rules! each {
@@ -31,13 +33,22 @@ macro_rules! unrolled {
 }
 pub(crate) use {each, unrolled};
 
+/// An array of `$value` for `N` indices.
+macro_rules! all {
+    ($simd:expr, $i:ident => $value:expr) => {{
+        let mut values = [S::u32s::splat($simd, 0).bitcast(); N];
+        unrolled!(index < N => { let $i = index % N; values[$i] = $value });
+        values
+    }};
+}
+
 macro_rules! operators {
     ($($trait:ident::$method:ident($type:ident, $other:ident: $right:ty), $i:ident => $value:expr;)*) => {$(
-        impl<S: Simd> $trait<$right> for $type<S> {
+        impl<S: Simd, const N: usize> $trait<$right> for $type<S, N> {
             type Output = Self;
             #[inline(always)]
             fn $method(self, $other: $right) -> Self {
-                $type(self.0, each!($i => self.1[$i].$method($value)))
+                $type(self.0, all!(self.0, $i => self.1[$i].$method($value)))
             }
         }
     )*};
@@ -58,31 +69,35 @@ operators! {
     Shr::shr(Words, other: u32), i => other;
 }
 
-impl<S: Simd> Real for Floats<S> {
-    type Bits = Words<S>;
+impl<S: Simd, const N: usize> Real for Floats<S, N> {
+    type Bits = Words<S, N>;
 
     #[inline(always)]
     fn constant(self, value: f32) -> Self {
-        Floats(self.0, [S::f32s::splat(self.0, value); 4])
+        Floats(self.0, [S::f32s::splat(self.0, value); N])
     }
     #[inline(always)]
     fn fma(self, a: Self, b: Self) -> Self {
-        Floats(self.0, each!(i => self.1[i].mul_add_precise(a.1[i], b.1[i])))
+        Floats(self.0, all!(self.0, i => in_turn(self.0, self.1[i].mul_add_precise(a.1[i], b.1[i]))))
+    }
+    #[inline(always)]
+    fn clamped(self, low: f32, high: f32) -> Self {
+        Floats(self.0, all!(self.0, i => self.1[i].max(low).min(high)))
     }
     #[inline(always)]
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
-        Floats(self.0, each!(i => self.1[i].simd_lt(limit.1[i]).select(then.1[i], otherwise.1[i])))
+        Floats(self.0, all!(self.0, i => self.1[i].simd_lt(limit.1[i]).select(then.1[i], otherwise.1[i])))
     }
     #[inline(always)]
     fn if_nan(self, nan: Self, otherwise: Self) -> Self {
-        Floats(self.0, each!(i => self.1[i].is_nan().select(nan.1[i], otherwise.1[i])))
+        Floats(self.0, all!(self.0, i => self.1[i].is_nan().select(nan.1[i], otherwise.1[i])))
     }
     #[inline(always)]
-    fn bits_plus(self, add: u32) -> Words<S> {
-        Words(self.0, each!(i => self.1[i].bitcast::<S::u32s>() + add))
+    fn bits_plus(self, add: u32) -> Words<S, N> {
+        Words(self.0, all!(self.0, i => self.1[i].bitcast::<S::u32s>() + add))
     }
     #[inline(always)]
-    fn from_bits_plus(bits: Words<S>, add: u32) -> Self {
-        Floats(bits.0, each!(i => (bits.1[i] + add).bitcast()))
+    fn from_bits_plus(bits: Words<S, N>, add: u32) -> Self {
+        Floats(bits.0, all!(bits.0, i => (bits.1[i] + add).bitcast()))
     }
 }

@@ -10,7 +10,7 @@ use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::Io;
 use crate::kernels::fold::max;
-use crate::kernels::program::Tile;
+use crate::kernels::program::{Tile, unrolled};
 
 /// The results that wait for the epilogue together.
 const BLOCK_VALUES: usize = 4096;
@@ -28,6 +28,16 @@ pub struct Channelwise {
 /// Where a tap's pixel is from a window's origin, and where its weights are.
 type Tap = (usize, usize);
 
+/// Evenly spaced windows, from some channel on.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    image: &'a [f32],
+    origin: usize,
+    step: usize,
+    weights: &'a [f32],
+    taps: &'a [Tap],
+}
+
 impl Channelwise {
     pub fn new(sliding: &Sliding, isa: Isa) -> Self {
         let weights = if let Fold::Weighted(weights) = &sliding.fold { weights.as_load() } else { None };
@@ -42,61 +52,90 @@ impl Channelwise {
     }
 
     fn block(&self) -> usize {
-        (BLOCK_VALUES / self.channels).max(1)
+        (BLOCK_VALUES / self.channels).max(12)
     }
 
-    /// Folds one vector of channels of each of `N` windows.
+    /// Folds `V` vectors of channels of each of `N` windows, into rows of `out` that are `pitch` apart.
     #[inline(always)]
-    fn vectors<S: Simd, const N: usize>(
+    fn vectors<S: Simd, const N: usize, const V: usize>(
         &self,
         simd: S,
-        (image, origin, apart): (&[f32], usize, usize),
-        weights: &[f32],
-        taps: &[Tap],
-    ) -> [S::f32s; N] {
-        let load = |from: &[f32], at: usize| S::f32s::from_slice(simd, &from[at..at + S::f32s::LEN]);
-        let mut folded = [S::f32s::splat(simd, if self.is_max { f32::NEG_INFINITY } else { 0.0 }); N];
-        for &(pixel, weight) in taps {
-            let weight = if self.weights.is_some() { load(weights, weight) } else { S::f32s::splat(simd, 1.0) };
-            for (i, folded) in folded.iter_mut().enumerate() {
-                let x = load(image, origin.wrapping_add(pixel) + i * apart);
-                *folded = if self.is_max { max::<S>(*folded, x) } else { x.mul_add(weight, *folded) };
-            }
-        }
-        folded
-    }
-
-    /// Folds the channels of `N` windows, `step` apart, into rows of `out`.
-    #[inline(always)]
-    fn windows<S: Simd, const N: usize>(
-        &self,
-        simd: S,
-        (image, origin, step): (&[f32], usize, usize),
-        weights: &[f32],
-        taps: &[Tap],
-        out: &mut [f32],
+        Source { image, origin, step, weights, taps }: Source,
+        (out, pitch): (&mut [f32], usize),
     ) {
-        let (lanes, width) = (S::f32s::LEN, out.len() / N);
-        if width < lanes {
-            for (i, out) in out.iter_mut().enumerate() {
-                let (first, channel) = (origin.wrapping_add(i / width * step + i % width), i % width);
-                let values = taps.iter().map(|&(pixel, weight)| {
-                    image[first.wrapping_add(pixel)] * weights.get(weight + channel).unwrap_or(&1.0)
-                });
-                let larger = |a: f32, b: f32| if a > b || a.is_nan() { a } else { b };
-                *out =
-                    if self.is_max { values.fold(f32::NEG_INFINITY, larger) } else { values.fold(0.0, |a, b| a + b) };
-            }
-            return;
+        let (lanes, span) = (S::f32s::LEN, (N - 1) * step + V * S::f32s::LEN);
+        let mut folded = [[S::f32s::splat(simd, if self.is_max { f32::NEG_INFINITY } else { 0.0 }); V]; N];
+        macro_rules! fold {
+            (|$weight:pat_param| $weights:expr, |$folded:ident, $x:ident, $v:pat_param| $result:expr) => {
+                for &(pixel, $weight) in taps {
+                    let (pixels, _weights) = (&image[origin.wrapping_add(pixel)..][..span], $weights);
+                    unrolled!(at in [0 1 2 3 4 5 6 7 8 9 10 11] < N * V => {
+                        let (i, v, first) = (at / V % N, at % V, at / V * step + at % V * lanes);
+                        // SAFETY: `pixels` reaches to the end of the last window's last vector.
+                        let $x = S::f32s::from_slice(simd, unsafe { pixels.get_unchecked(first..first + lanes) });
+                        let ($folded, $v) = (folded[i][v], (_weights, v));
+                        folded[i][v] = $result;
+                    });
+                }
+            };
         }
-        // The last vector overlaps the one before it.
-        for channel in (0..width).step_by(lanes).map(|channel| channel.min(width - lanes)) {
-            let (source, weights) =
-                ((image, origin.wrapping_add(channel), step), weights.get(channel..).unwrap_or(&[]));
-            for (i, folded) in self.vectors::<S, N>(simd, source, weights, taps).into_iter().enumerate() {
-                folded.store_slice(&mut out[i * width + channel..][..lanes]);
-            }
+        if self.weights.is_some() {
+            fold!(|weight| &weights[weight..][..V * lanes], |sum, x, (weights, v)| {
+                x.mul_add(S::f32s::from_slice(simd, &weights[v * lanes..][..lanes]), sum)
+            });
+        } else if self.is_max {
+            fold!(|_| (), |top, x, _| max::<S>(top, x));
+        } else {
+            fold!(|_| (), |sum, x, _| sum + x);
         }
+        unrolled!(at in [0 1 2 3 4 5 6 7 8 9 10 11] < N * V => {
+            folded[at / V % N][at % V].store_slice(&mut out[at / V * pitch + at % V * lanes..][..lanes])
+        });
+    }
+
+    /// Folds the channels of `N` windows, `V` vectors at a time, into rows of `out`.
+    #[inline(never)]
+    fn windows<S: Simd, const N: usize, const V: usize>(&self, simd: S, source: Source, out: &mut [f32]) {
+        let (size, width) = (V * S::f32s::LEN, out.len() / N);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                // The last vectors overlap those before them.
+                for channel in (0..width.div_ceil(size)).map(|index| (index * size).min(width - size)) {
+                    let (origin, weights) = (source.origin.wrapping_add(channel), source.weights.get(channel..));
+                    let source = Source { origin, weights: weights.unwrap_or(&[]), ..source };
+                    self.vectors::<S, N, V>(simd, source, (&mut out[channel..], width));
+                }
+            },
+        )
+    }
+
+    /// Folds one window of fewer channels than a vector has.
+    fn narrow(&self, Source { image, origin, weights, taps, .. }: Source, out: &mut [f32]) {
+        for (channel, out) in out.iter_mut().enumerate() {
+            let values = taps.iter().map(|&(pixel, weight)| {
+                image[origin.wrapping_add(pixel) + channel] * weights.get(weight + channel).unwrap_or(&1.0)
+            });
+            let larger = |a: f32, b: f32| if a > b || a.is_nan() { a } else { b };
+            *out = if self.is_max { values.fold(f32::NEG_INFINITY, larger) } else { values.fold(0.0, |a, b| a + b) };
+        }
+    }
+
+    /// Folds the first of `count` windows, or the first few, with enough sums at once to keep the processor busy.
+    /// Returns how many.
+    #[inline(always)]
+    fn some<S: Simd>(&self, simd: S, source: Source, [count, width]: [usize; 2], out: &mut [f32]) -> usize {
+        let taken = if count >= 4 && width >= S::f32s::LEN { 4 } else { 1 };
+        let out = &mut out[..taken * width];
+        match (taken, width / S::f32s::LEN) {
+            (_, 0) => self.narrow(source, out),
+            (4, 1) => self.windows::<S, 4, 1>(simd, source, out),
+            (4, _) => self.windows::<S, 4, 2>(simd, source, out),
+            (_, 1..4) => self.windows::<S, 1, 1>(simd, source, out),
+            (_, 4..16) => self.windows::<S, 1, 4>(simd, source, out),
+            _ => self.windows::<S, 1, 8>(simd, source, out),
+        }
+        taken
     }
 }
 
@@ -124,17 +163,11 @@ impl Method for Channelwise {
                 Some(inside) => taps.extend(inside.iter().copied().map(tap)),
                 None => taps.extend((0..self.windows.taps.len()).map(tap)),
             }
-            let mut origin = run.origin.wrapping_add(first);
-            for out in results[run.windows.start * width..run.windows.end * width].chunks_mut(4 * width) {
-                if out.len() == 4 * width {
-                    self.windows::<_, 4>(simd, (image, origin, run.step), weights, &taps, out);
-                    origin = origin.wrapping_add(4 * run.step);
-                    continue;
-                }
-                for out in out.chunks_mut(width) {
-                    self.windows::<_, 1>(simd, (image, origin, 0), weights, &taps, out);
-                    origin = origin.wrapping_add(run.step);
-                }
+            let mut window = run.windows.start;
+            while window < run.windows.end {
+                let origin = run.origin.wrapping_add(first + (window - run.windows.start) * run.step);
+                let source = Source { image, origin, step: run.step, weights, taps: &taps };
+                window += self.some(simd, source, [run.windows.end - window, width], &mut results[window * width..]);
             }
         }));
         finish.run(block.clone(), results, width);

@@ -21,7 +21,7 @@ use self::winograd::Winograd;
 use super::map::Piece;
 use super::program::{Program, Sources, Tile};
 use super::streams::Streams;
-use super::{Io, Kernel, Packing, carve, carved, part};
+use super::{Io, Kernel, Packing, carve, carved, in_homes, part};
 use crate::Isa;
 use crate::pool::Scratch;
 
@@ -213,17 +213,17 @@ fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
         let (first, within) = (index / count * band, scaled(part(units, count, index % count), down, band));
         first + within.start..first + within.end
     });
-    let blocks = Vec::from_iter(blocks);
-    // Tasks shrink toward the end, so that threads read long runs and still finish together.
-    let (mut tasks, mut rest) = (Vec::new(), &blocks[..]);
-    while !rest.is_empty() {
-        let taken;
-        (taken, rest) = rest.split_at(if threads == 1 { rest.len() } else { (rest.len() / (2 * threads)).max(1) });
-        for columns in (0..cuts).map(|cut| scaled(part(panels, cuts, cut), across, n)) {
-            tasks.push(taken.iter().map(|rows| Tile { rows: rows.clone(), columns: columns.clone() }).collect());
+    let columns = (0..cuts).map(|cut| scaled(part(panels, cuts, cut), across, n));
+    let tiles = Vec::from_iter(columns.flat_map(|columns| blocks.clone().map(move |rows| Tile { rows, columns: columns.clone() })));
+    // Tasks shrink toward the end of a thread's share, so that threads read long runs and still finish together.
+    let home = |thread| {
+        let (mut tasks, mut rest) = (Vec::new(), &tiles[part(tiles.len(), threads, thread)]);
+        while let Some(taken) = rest.split_off(..if threads == 1 { rest.len() } else { rest.len() / 2 }.max(1)) {
+            tasks.push(taken.to_vec());
         }
-    }
-    tasks
+        tasks
+    };
+    in_homes((0..threads).map(home).collect())
 }
 
 impl Kernel for SlidingKernel {
