@@ -32,10 +32,14 @@ impl<'a> Streams<'a> {
         Streams(self.0.iter().map(|&(array, first, pitch)| (array, first + row * pitch + column, pitch)).collect())
     }
 
-    /// Visits the part of each array for some results: the array, and the words of each row.
+    /// Visits the part of each array for some results: the array, and each run of words in it.
     #[inline(always)]
     pub fn parts(&self, rows: Range<usize>, columns: Range<usize>, mut visit: impl FnMut(&'a [u32], usize, usize)) {
         for &(array, first, pitch) in &self.0 {
+            if pitch == columns.len() {
+                visit(array, first + rows.start * pitch + columns.start, rows.len() * pitch);
+                continue;
+            }
             for row in rows.clone() {
                 visit(array, first + row * pitch + columns.start, columns.len());
             }

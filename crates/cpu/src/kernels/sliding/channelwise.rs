@@ -167,7 +167,10 @@ impl Method for Channelwise {
             while window < run.windows.end {
                 let origin = run.origin.wrapping_add(first + (window - run.windows.start) * run.step);
                 let source = Source { image, origin, step: run.step, weights, taps: &taps };
-                window += self.some(simd, source, [run.windows.end - window, width], &mut results[window * width..]);
+                let row = block.rows.start + window;
+                let count = self.some(simd, source, [run.windows.end - window, width], &mut results[window * width..]);
+                finish.streams.expect(row..row + count, block.columns.clone());
+                window += count;
             }
         }));
         finish.run(block.clone(), results, width);

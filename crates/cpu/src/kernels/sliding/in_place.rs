@@ -7,12 +7,12 @@ use bytemuck::cast_slice_mut;
 use fearless_simd::prelude::*;
 use tilewright_graph::{DType, Fold, Sliding};
 
-use super::windows::Windows;
+use super::windows::{Run, Windows};
 use super::{Blocking, Finish, Method};
 use crate::isa::{Isa, dispatch};
 use crate::kernels::micro::{self, CHUNK};
 use crate::kernels::program::{Tile, unrolled};
-use crate::kernels::streams::Wishes;
+use crate::kernels::streams::{Streams, Wishes};
 use crate::kernels::{Io, Packing, pieces};
 use crate::memory::prefetch_line;
 
@@ -21,6 +21,9 @@ const MAX_COLUMNS: usize = 128;
 const MAX_WEIGHTS: usize = 96 << 10;
 /// In shorter lines too many windows are at an edge, where they go one by one.
 const MIN_LINE: usize = 64;
+/// The tiles that meet a panel while it is in L1, if their values are no more than this.
+const GROUP: usize = 8;
+const GROUP_VALUES: usize = 3 << 10;
 const BLOCK_VALUES: usize = 6 << 10;
 
 pub struct InPlace {
@@ -32,6 +35,8 @@ pub struct InPlace {
     table: Vec<Depth>,
     /// The distances at which a window's pixels or planes are new to the cache: those of its last line of taps.
     leading: Vec<usize>,
+    /// The table's least and greatest distance.
+    reach: [u32; 2],
     weights: (usize, Packing),
     isa: Isa,
 }
@@ -45,6 +50,7 @@ struct Source<'a> {
     values: &'a [f32],
     skipped: u32,
     step: usize,
+    tiles: usize,
     /// Memory to ask for meanwhile.
     wishes: &'a [*const u32],
 }
@@ -56,7 +62,7 @@ struct Source<'a> {
 #[inline(always)]
 unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    Source { values, skipped, step, wishes }: Source,
+    Source { values, skipped, step, wishes, .. }: Source,
     depths: &[Depth],
     panel: &[f32],
     (out, pitch): (&mut [f32], usize),
@@ -99,19 +105,33 @@ unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
     }));
 }
 
-/// [`sum`] as a function of its own, so that it has all the registers.
+/// Hands out a list in this many parts.
+#[inline(always)]
+fn shares<'a, T>(mut list: &'a [T], parts: usize) -> impl FnMut() -> &'a [T] {
+    let each = (list.len() as u32).div_ceil(parts as u32) as usize;
+    move || list.split_off(..each.min(list.len())).unwrap_or(&[])
+}
+
+/// [`sum`] for each of the source's tiles, as a function of its own, so that it has all the registers.
 #[inline(never)]
 unsafe fn sized<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     source: Source,
     depths: &[Depth],
     panel: &[f32],
-    out: (&mut [f32], usize),
+    (out, pitch): (&mut [f32], usize),
 ) {
     simd.vectorize(
         #[inline(always)]
-        // SAFETY: the caller's.
-        || unsafe { sum::<S, ROWS, VECTORS>(simd, source, depths, panel, out) },
+        || {
+            let mut shares = shares(source.wishes, source.tiles);
+            for first in (0..source.tiles).map(|tile| tile * ROWS) {
+                let values = source.values.get(first * source.step..).unwrap_or(&[]);
+                let (source, out) = (Source { values, wishes: shares(), ..source }, (&mut out[first * pitch..], pitch));
+                // SAFETY: the caller's.
+                unsafe { sum::<S, ROWS, VECTORS>(simd, source, depths, panel, out) }
+            }
+        },
     )
 }
 
@@ -125,6 +145,10 @@ fn kernel<S: Simd, const VECTORS: usize>(_: S, rows: usize) -> Sum<S> {
         12 if const { micro::max_rows(S::f32s::LEN) > 6 } => sized::<S, 12, VECTORS>,
         _ => sized::<S, 6, VECTORS>,
     }
+}
+
+fn reach(depths: &[Depth]) -> [u32; 2] {
+    depths.iter().fold([u32::MAX, 0], |[low, high], &[distance, _]| [low.min(distance), high.max(distance)])
 }
 
 impl InPlace {
@@ -145,13 +169,25 @@ impl InPlace {
         let distances = windows.taps.iter().flat_map(|tap| (0..channels).map(move |channel| tap + channel * step));
         let table =
             distances.enumerate().map(|(depth, distance)| [distance, depth * 2 * isa.lanes()].map(|it| it as u32));
-        let (table, n) = (table.collect(), sliding.epilogue.width());
+        let (table, n) = (Vec::from_iter(table), sliding.epilogue.width());
         let (taps, across) = (&windows.taps, sliding.slides[sliding.slides.len() - 1].taps);
         let down = sliding.slides.iter().rev().nth(1).map_or(1, |slide| slide.stride);
         let planes = 0..if step > 1 { channels } else { 1 };
         let lines = taps.iter().step_by(across).rev().take(down);
         let leading = lines.flat_map(|tap| planes.clone().map(move |plane| tap + plane * step)).collect();
-        InPlace { windows, count: sliding.windows(), channels, n, table, leading, weights, isa }
+        InPlace { windows, count: sliding.windows(), channels, n, reach: reach(&table), table, leading, weights, isa }
+    }
+
+    /// Lists the memory that the windows after these will read first.
+    #[inline(always)]
+    fn wish(&self, wishes: &mut Wishes, image: &[f32], [origin, step, count]: [usize; 3]) {
+        for distance in &self.leading {
+            let next = origin.wrapping_add(*distance).wrapping_add((count * step).max(64));
+            match step <= 2 * self.channels.max(16) {
+                true => wishes.add(image, next, count * step),
+                false => (0..count).for_each(|i| wishes.add(image, next.wrapping_add(i * step), self.channels)),
+            }
+        }
     }
 
     fn block(&self) -> usize {
@@ -175,53 +211,59 @@ impl Method for InPlace {
     }
 
     fn fold(&self, block: &Tile, _: bool, io: &Io, scratch: &mut [u32], finish: Finish) {
-        let (lanes, image, sums) = (self.isa.lanes(), self.windows.image(io), cast_slice_mut::<_, f32>(scratch));
-        let (pitch, panel_len) = (self.n.next_multiple_of(lanes), self.table.len().next_multiple_of(CHUNK) * 2 * lanes);
-        let reach =
-            |depths: &[Depth]| depths.iter().fold([u32::MAX, 0], |[low, high], it| [low.min(it[0]), high.max(it[0])]);
-        let (whole, mut listed) = (reach(&self.table), Vec::new());
-        let (mut wishes, panels) = (Wishes::NONE, self.n.div_ceil(2 * lanes));
+        let (sums, pitch) = (cast_slice_mut::<_, f32>(scratch), self.n.next_multiple_of(self.isa.lanes()));
+        let (mut wishes, mut listed) = (Wishes::NONE, Vec::new());
         dispatch!(self.isa, simd => self.windows.visit(block.rows.clone(), #[inline(always)] |run| {
             listed.clear();
             for tap in run.inside.into_iter().flatten() {
                 listed.extend_from_slice(&self.table[tap * self.channels..][..self.channels]);
             }
-            let (depths, [low, high]) = run.inside.map_or((&self.table, whole), |_| (&listed, reach(&listed)));
-            let (mut row, len) = (0, run.windows.len());
-            while row < len {
-                // The last tile overlaps the one before it, if there is one.
-                let mut heights = [1, 4, 6, 8, 12].into_iter().filter(|&height| height <= len.min(micro::max_rows(lanes)));
-                let height = heights.clone().find(|&height| height >= len - row).or(heights.next_back()).unwrap_or(1);
-                row = row.min(len - height);
-                let start = run.origin.wrapping_add(row * run.step).wrapping_add(low as usize);
-                let values = match depths.is_empty() {
-                    true => &[][..],
-                    false => &image[start..][..(high - low) as usize + (height - 1) * run.step + 1],
-                };
-                let first = block.rows.start + run.windows.start + row;
-                wishes.clear();
-                for distance in &self.leading {
-                    // Far enough on to have arrived when its tile starts.
-                    let next = run.origin.wrapping_add(*distance).wrapping_add(row * run.step + (2 * height * run.step).max(64));
-                    match run.step <= 2 * self.channels.max(16) {
-                        true => wishes.add(image, next, height * run.step),
-                        false => (0..height).for_each(|i| wishes.add(image, next.wrapping_add(i * run.step), self.channels)),
-                    }
-                }
-                finish.streams.parts(first..first + height, 0..self.n, |array, first, len| wishes.add(array, first, len));
-                let mut shares = wishes.lines().chunks(wishes.lines().len().div_ceil(panels).max(1));
-                for (panel, columns) in pieces(0..self.n, 2 * lanes).enumerate() {
-                    let source = Source { values, skipped: low, step: run.step, wishes: shares.next().unwrap_or(&[]) };
-                    let panel = io.weights[0].get(panel * panel_len, panel_len);
-                    let out = (&mut sums[(run.windows.start + row) * pitch + columns.start..], pitch);
-                        let sum = if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
-                        // SAFETY: `values` reaches from the least distance to the greatest of the last window, and the
-                        // table's places are those of a whole panel's depths.
-                        unsafe { sum(simd, source, depths, panel, out) }
-                }
-                row += height;
-            }
+            let (first, out) = (block.rows.start + run.windows.start, (&mut sums[run.windows.start * pitch..], pitch));
+            self.sum_run(simd, (&run, &listed), (io, &finish.streams.at(first, 0), &mut wishes), out);
         }));
         finish.run(block.clone(), sums, pitch);
+    }
+}
+
+impl InPlace {
+    /// Sums a run of windows. `listed` has the depths that are inside the image, unless all are.
+    #[inline(always)]
+    fn sum_run<S: Simd>(
+        &self,
+        simd: S,
+        (run, listed): (&Run, &[Depth]),
+        (io, later, wishes): (&Io, &Streams, &mut Wishes),
+        (sums, pitch): (&mut [f32], usize),
+    ) {
+        let (lanes, most, image) = (S::f32s::LEN, micro::max_rows(S::f32s::LEN), self.windows.image(io));
+        let (depths, [low, high]) = run.inside.map_or((&self.table[..], self.reach), |_| (listed, reach(listed)));
+        let (panel_len, len) = (self.table.len().next_multiple_of(CHUNK) * 2 * lanes, run.windows.len());
+        let group = (GROUP_VALUES / (most * (self.leading.len() * run.step + self.n))).clamp(1, GROUP);
+        let mut row = 0;
+        while row < len {
+            // The last tile overlaps the one before it, if there is one.
+            let mut heights = [1, 4, 6, 8, 12].into_iter().filter(|&height| height <= len.min(most));
+            let height = heights.clone().find(|&height| height >= len - row).or(heights.next_back()).unwrap_or(1);
+            row = row.min(len - height);
+            let tiles = ((len - row) / most).clamp(1, group);
+            let (count, origin) = (tiles * height, run.origin.wrapping_add(row * run.step));
+            let values = match depths.is_empty() {
+                true => &[][..],
+                false => &image[origin.wrapping_add(low as usize)..][..(high - low) as usize + (count - 1) * run.step + 1],
+            };
+            wishes.clear();
+            self.wish(wishes, image, [origin, run.step, count]);
+            later.parts(row..row + count, 0..self.n, |array, first, len| wishes.add(array, first, len));
+            let mut shares = shares(wishes.lines(), self.n.div_ceil(2 * lanes));
+            for (panel, columns) in pieces(0..self.n, 2 * lanes).enumerate() {
+                let source = Source { values, skipped: low, step: run.step, tiles, wishes: shares() };
+                let panel = io.weights[0].get(panel * panel_len, panel_len);
+                let sum = if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
+                // SAFETY: `values` reaches from the least distance to the greatest of the last window, and the table's
+                // places are those of a whole panel's depths.
+                unsafe { sum(simd, source, depths, panel, (&mut sums[row * pitch + columns.start..], pitch)) }
+            }
+            row += count;
+        }
     }
 }

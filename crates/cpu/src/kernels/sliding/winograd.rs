@@ -134,7 +134,7 @@ impl Winograd {
         // Weights that do not stay in L2 should meet many patches each time that they are read.
         let tiles = BLOCK_BYTES / (4 * POINTS * tile * channels.next_multiple_of(CHUNK));
         let tiles = match packing.bytes() >> 10 {
-            ..256 => 1,
+            ..256 => tiles.clamp(1, 48 / tile),
             256..1024 => tiles.clamp(2, 4),
             _ => 60 / tile,
         };
