@@ -13,6 +13,8 @@ use crate::pool::Pool;
 /// Packing lets go of the source in pieces of this size.
 const RELEASE_BYTES: usize = 16 << 20;
 
+const COPY_BYTES: usize = 256 << 10;
+
 /// Elements in order.
 pub enum Plain {
     Owned(Block),
@@ -47,6 +49,8 @@ pub struct Data(Mutex<Forms>);
 struct Forms {
     plain: Option<Arc<Plain>>,
     packed: Vec<(Packing, Arc<Plain>)>,
+    /// Elements in order that are misaligned, as tensors in some files are. Only what is needed is copied from them.
+    stored: Option<Arc<dyn HostBytes>>,
 }
 
 impl Data {
@@ -55,37 +59,35 @@ impl Data {
     }
 
     pub fn new(plain: Arc<Plain>) -> Data {
-        Data(Mutex::new(Forms { plain: Some(plain), packed: Vec::new() }))
+        Data(Mutex::new(Forms { plain: Some(plain), packed: Vec::new(), stored: None }))
     }
 
     pub fn owning(block: Block) -> Data {
         Data::new(Arc::new(Plain::Owned(block)))
     }
 
-    /// Uses the bytes where they are, unless they are misaligned, as tensors in some files are.
-    pub fn borrowing(host: Arc<dyn HostBytes>) -> Result<Data> {
+    /// Uses the bytes where they are, if they are aligned.
+    pub fn borrowing(host: Arc<dyn HostBytes>) -> Data {
         let bytes = host.bytes();
         // Bytes that cannot be 64-bit values need no more than a word's alignment.
         if bytes.as_ptr().addr().is_multiple_of(if bytes.len().is_multiple_of(8) { 8 } else { 4 }) {
-            return Ok(Data::new(Arc::new(Plain::Borrowed(host))));
+            return Data::new(Arc::new(Plain::Borrowed(host)));
         }
-        let mut block = Block::dense(bytes.len())?;
-        block.as_mut().copy_from_slice(bytes);
-        host.release(0..bytes.len());
-        Ok(Data::owning(block))
+        Data(Mutex::new(Forms { plain: None, packed: Vec::new(), stored: Some(host) }))
     }
 
     /// The elements, for a run that replaces them all. Packed forms of the old ones are dropped.
-    pub fn overwrite(&self) -> Result<Arc<Plain>> {
+    pub fn overwrite(&self, pool: &mut Pool) -> Result<Arc<Plain>> {
         let mut forms = self.0.lock();
-        let plain = forms.plain()?;
+        let plain = forms.plain(Some(pool))?;
         ensure!(matches!(*plain, Plain::Owned(_)), "a result cannot be written into memory that the host owns");
         forms.packed.clear();
         Ok(plain)
     }
 
-    pub fn plain(&self) -> Result<Arc<Plain>> {
-        self.0.lock().plain()
+    /// A pool shares out any copying.
+    pub fn plain(&self, pool: Option<&mut Pool>) -> Result<Arc<Plain>> {
+        self.0.lock().plain(pool)
     }
 
     /// The packed form, which is made once and shared by all plans. A weight is then held once: a mapped file's pages
@@ -95,7 +97,11 @@ impl Data {
         if let Some((_, packed)) = forms.packed.iter().find(|(known, _)| known == packing) {
             return Ok(packed.clone());
         }
-        let (plain, packed) = (forms.plain()?, Block::dense(packing.bytes())?);
+        let plain = match &forms.stored {
+            Some(host) => copied(&**host, Block::brief(host.bytes().len())?, Some(pool))?,
+            None => forms.plain(Some(pool))?,
+        };
+        let packed = Block::dense(packing.bytes())?;
         let (from, to, is_whole) = (plain.region(), packed.region(), packing.is_all_of(plain.region().len()));
         let mut is_released = false;
         let groups: Vec<_> = packing.groups().collect();
@@ -112,6 +118,7 @@ impl Data {
         if is_whole && !is_released && Arc::strong_count(&plain) == 2 {
             forms.plain = None;
         }
+        forms.stored.take_if(|_| is_whole);
         // The first entry is the one to rebuild from, so a whole one goes in front.
         let (packed, at) = (Arc::new(Plain::Owned(packed)), if is_whole { 0 } else { forms.packed.len() });
         forms.packed.insert(at, (packing.clone(), packed.clone()));
@@ -120,11 +127,30 @@ impl Data {
 }
 
 impl Forms {
-    fn plain(&mut self) -> Result<Arc<Plain>> {
-        if let Some(plain) = &self.plain {
-            return Ok(plain.clone());
-        }
-        let (packing, packed) = &self.packed[0];
-        Ok(self.plain.insert(Arc::new(Plain::Owned(packing.unpack(packed.region())?))).clone())
+    fn plain(&mut self, pool: Option<&mut Pool>) -> Result<Arc<Plain>> {
+        let plain = match (&self.plain, &self.stored) {
+            (Some(plain), _) => return Ok(plain.clone()),
+            (None, Some(host)) => copied(&**host, Block::dense(host.bytes().len())?, pool)?,
+            (None, None) => Arc::new(Plain::Owned(self.packed[0].0.unpack(self.packed[0].1.region())?)),
+        };
+        self.stored = None;
+        Ok(self.plain.insert(plain).clone())
     }
+}
+
+/// Fills a block with the host's bytes, and releases those.
+fn copied(host: &dyn HostBytes, block: Block, pool: Option<&mut Pool>) -> Result<Arc<Plain>> {
+    let (from, to) = (host.bytes(), block.region());
+    let copy = |task: usize| {
+        let part = task * COPY_BYTES..from.len().min((task + 1) * COPY_BYTES);
+        // SAFETY: each part is copied by one task.
+        unsafe { to.get_mut(part.start, part.len()) }.copy_from_slice(&from[part]);
+    };
+    let tasks = from.len().div_ceil(COPY_BYTES);
+    match pool {
+        Some(pool) => pool.run(&[tasks], 0, &|_, task, _| copy(task))?,
+        None => (0..tasks).for_each(copy),
+    }
+    host.release(0..from.len());
+    Ok(Arc::new(Plain::Owned(block)))
 }

@@ -75,7 +75,7 @@ impl Compiled {
         let (shared_at, shared_bytes) =
             (plan.arena_bytes.next_multiple_of(ALIGNMENT), self.kernels.iter().map(|k| k.shared_bytes()).max());
         let arena = hold(Arc::new(Plain::Owned(arena(shared_at + shared_bytes.unwrap_or(0))?)));
-        let given = into.iter().map(|buffer| Data::of(buffer)?.overwrite());
+        let given = into.iter().map(|buffer| Data::of(buffer)?.overwrite(pool));
         let outputs = given.chain(plan.outputs.iter().skip(into.len()).map(|ty| own(ty.bytes())));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
         let mut fed = vec![Region::EMPTY; inputs.len()];
@@ -93,7 +93,7 @@ impl Compiled {
         let mut steps = Vec::with_capacity(plan.steps.len());
         for (step, kernel) in plan.steps.iter().zip(&self.kernels) {
             let mut locate = |value: usize| match (data(value), plan.values[value].place) {
-                (Some(data), _) => Ok(hold(data?.plain()?)),
+                (Some(data), _) => Ok(hold(data?.plain(Some(pool))?)),
                 (None, Place::Input(index)) => Ok(fed[index]),
                 (None, Place::Output(index)) => Ok(outputs[index].region()),
                 (None, Place::Arena(offset)) => Ok(arena.part(offset, plan.values[value].ty.bytes())),

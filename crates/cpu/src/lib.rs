@@ -50,7 +50,7 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn upload(&self, bytes: Arc<dyn HostBytes>) -> Result<Buffer> {
-        Ok(Arc::new(Data::borrowing(bytes)?))
+        Ok(Arc::new(Data::borrowing(bytes)))
     }
 
     fn zeros(&self, bytes: usize) -> Result<Buffer> {
@@ -59,12 +59,12 @@ impl Backend for Cpu {
 
     fn read(&self, buffer: &Buffer, into: &mut [u8]) -> Result<()> {
         let _no_run = self.0.pool.lock();
-        into.copy_from_slice(Data::of(buffer)?.plain()?.region().get(0, into.len()));
+        into.copy_from_slice(Data::of(buffer)?.plain(None)?.region().get(0, into.len()));
         Ok(())
     }
 
     fn share(&self, buffer: &Buffer) -> Result<Option<Arc<dyn HostBytes>>> {
-        Ok(Some(Data::of(buffer)?.plain()?))
+        Ok(Some(Data::of(buffer)?.plain(None)?))
     }
 
     /// What the system can give, swap included, within the limit of a container.
