@@ -187,7 +187,9 @@ impl Job<'_> {
         let from = |home: usize| {
             let tasks = part(self.phases[phase], homes, home);
             let had = |state: u64| if (state >> 32) as u32 == number { state as u32 } else { 0 };
-            let next = |state| ((had(state) as usize) < tasks.len()).then(|| u64::from(number) << 32 | u64::from(had(state) + 1));
+            let next = |state| {
+                ((had(state) as usize) < tasks.len()).then(|| u64::from(number) << 32 | u64::from(had(state) + 1))
+            };
             Some(tasks.start + had(self.taken[home].0.try_update(Relaxed, Relaxed, next).ok()?) as usize)
         };
         (thread..homes).chain(0..thread).find_map(from).expect("each ticket has a task")

@@ -9,7 +9,7 @@ use tilewright_graph::ReduceOp::{Max, Min, Product, Sum};
 use tilewright_graph::packed::{Format, Packing};
 use tilewright_graph::{
     Backend, BinaryOp, Fusion, Graph, NodeId, Op, Plan, Role, RowFunction, Scoring, Slide, Tiling, Type, UnaryOp,
-    reference,
+    Whole, reference,
 };
 
 /// A graph and its inputs' elements.
@@ -174,15 +174,23 @@ fn matmuls_take_every_layout_and_role() {
 
 #[test]
 fn whole_numbers_are_multiplied_as_integers() {
-    for ([m, n, k], role) in
-        [([1, 40, 40_000], Role::Weight), ([29, 70, 603], Role::Weight), ([100, 9, 17], Role::Data)]
+    let ranges = [
+        (Whole::Differences, [-255, 255], [-255, 255]),
+        (Whole::Bytes, [0, 255], [-128, 127]),
+        (Whole::NarrowBytes, [0, 255], [-64, 64]),
+    ];
+    let shapes = [([1, 40, 40_000], Role::Weight), ([29, 70, 603], Role::Weight), ([100, 9, 17], Role::Data)];
+    for ((whole, left, right), ([m, n, k], role)) in
+        ranges.into_iter().flat_map(|ranges| shapes.map(|shape| (ranges, shape)))
     {
-        // With one sign and large values, the longest sum would not fit an i32.
-        let (mut case, least) = (Case::default(), if m == 1 { 240.0 } else { -255.0 });
-        let number = |bits: u32| (f64::from(bits % 511) - 255.0).max(least);
-        let a = case.input(Type::new(F32, [m, k]).unwrap(), Role::Data, number);
-        let b = case.input(Type::new(BF16, [n, k]).unwrap(), role, number);
-        case.check(Op::WholeMatmul, &[a, b]);
+        // Many values are at the ends of their range. With one row all are high, so that its sums would not fit an i32.
+        let within = |[low, high]: [i32; 2]| {
+            move |bits: u32| f64::from((bits as i32 >> 22).clamp(if m == 1 { high - 9 } else { low }, high))
+        };
+        let mut case = Case::default();
+        let a = case.input(Type::new(F32, [m, k]).unwrap(), Role::Data, within(left));
+        let b = case.input(Type::new(BF16, [n, k]).unwrap(), role, within(right));
+        case.check(Op::WholeMatmul(whole), &[a, b]);
     }
 }
 

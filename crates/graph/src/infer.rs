@@ -111,7 +111,7 @@ impl Op {
                 ensure!(fits, "cannot find thresholds of {keys} weighted by {weights} for {targets}");
                 Ok((*targets).clone())
             }
-            (Op::Matmul(_) | Op::WholeMatmul, [a, b]) => {
+            (Op::Matmul(_) | Op::WholeMatmul(_), [a, b]) => {
                 let rank = a.shape().len();
                 let fits = rank >= 2 && differ_only_at(rank - 2, a, b) && are_single(operands);
                 ensure!(fits, "cannot multiply {a} by the transpose of {b}");

@@ -35,7 +35,7 @@ pub use graph::{Graph, Node, NodeId};
 pub use limits::Limits;
 pub use linear::Choice;
 pub use memory::ALIGNMENT;
-pub use op::{Engine, Op, PoolShape, Role, RowFunction, Scoring, Tiling};
+pub use op::{Engine, Op, PoolShape, Role, RowFunction, Scoring, Tiling, Whole};
 pub use plan::{Fusion, Place, Plan, Value};
 pub use scalar::{BinaryOp, ReduceOp, UnaryOp, cast};
 pub use step::{

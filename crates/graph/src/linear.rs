@@ -81,7 +81,7 @@ pub(crate) fn lower(packing: Option<Packing>, a: Expr, b: &Type, values: &[usize
     epilogue.push(TermOp::Product(0), DType::F32);
     let layouts = packing.iter().map(|packing| packing.layout).collect();
     let branch = Branch { matrices: vec![matrix.expr], layouts, epilogue: epilogue.finish(result.dtype()) };
-    Matmul { a, branches: vec![branch], tiling: Tiling::default(), is_whole: false }
+    Matmul { a, branches: vec![branch], tiling: Tiling::default(), whole: None }
 }
 
 /// The reference's result.

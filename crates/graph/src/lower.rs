@@ -130,7 +130,7 @@ impl<'a> Lowering<'a> {
         }
         match node.op {
             Op::Reduce(op) if is_empty(0) => e.push(TermOp::Const(op.identity(dtype)), dtype),
-            Op::Matmul(_) | Op::WholeMatmul | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
+            Op::Matmul(_) | Op::WholeMatmul(_) | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),
             // Only those with no results get here.
             Op::Conv(_) | Op::Pool(..) => e.constant(dtype, 0.0),
             Op::Attention(_) if is_empty(1) => e.constant(dtype, 0.0),
@@ -163,18 +163,14 @@ impl<'a> Lowering<'a> {
                 let [keys, weights, targets] = [0, 1, 2].map(|i| self.loaded(operands[i]));
                 return Ok(Work::Threshold(Threshold { keys, weights, targets }));
             }
-            Op::Matmul(_) | Op::WholeMatmul => {
+            Op::Matmul(_) | Op::WholeMatmul(_) => {
+                let whole = if let Op::WholeMatmul(whole) = node.op { Some(whole) } else { None };
                 let tiling = if let Op::Matmul(tiling) = node.op { tiling } else { Default::default() };
                 e.expr.terms.reserve_exact(1);
                 e.push(TermOp::Product(0), DType::F32);
                 let branch =
                     Branch { matrices: vec![self.loaded(operands[1])], layouts: Vec::new(), epilogue: e.finish(dtype) };
-                return Ok(Work::Matmul(Matmul {
-                    a: self.loaded(operands[0]),
-                    branches: vec![branch],
-                    tiling,
-                    is_whole: node.op == Op::WholeMatmul,
-                }));
+                return Ok(Work::Matmul(Matmul { a: self.loaded(operands[0]), branches: vec![branch], tiling, whole }));
             }
             Op::Linear(packing) => {
                 let (a, values) =

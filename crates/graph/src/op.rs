@@ -62,8 +62,8 @@ pub enum Op {
     Threshold,
     /// `(a [batch..., m, k], b [batch..., n, k])`, in f32, f16 or bf16, gives `[batch..., m, n]`, summed in f32.
     Matmul(Tiling),
-    /// The same, for floats that are all whole numbers within ±255, which a device may multiply as integers.
-    WholeMatmul,
+    /// The same, for floats that are all small whole numbers, which a device may multiply as integers.
+    WholeMatmul(Whole),
     /// `(a [m, k], words [1, _])` gives f32 `[m, n]`, the product with the transpose of a quantised matrix. Devices may
     /// round `a` to 8 bits. With u32 `choices [m]` as well, `a` is `[m, 1, k]` and each row meets the matrix that it
     /// chooses, or zeros: of quantised `words [count, _]`, or with no packing of floats `[count, n, k]`.
@@ -192,4 +192,15 @@ impl PoolShape {
     pub fn key(&self, page: usize, head: usize, slot: usize) -> usize {
         page.min(self.pages - 1) * 2 * self.value_offset() + (head * self.page_size + slot) * self.dim
     }
+}
+
+/// The ranges of a matmul's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Whole {
+    /// Both are within ±255.
+    Differences,
+    /// The left is a u8, and the right an i8.
+    Bytes,
+    /// The left is a u8 and the right within ±64, so that two products fit an i16.
+    NarrowBytes,
 }

@@ -159,7 +159,7 @@ fn element(op: &Op, x: &[&[f64]], types: &[&Type], shape: &[usize], i: usize) ->
             });
             if x[2][i] == 0.0 { u32::MAX.into() } else { reached.map_or(0.0, |(key, _)| *key) }
         }
-        Op::Matmul(_) | Op::WholeMatmul => {
+        Op::Matmul(_) | Op::WholeMatmul(_) => {
             let (batch, _, column, n) = around(shape.len() - 2);
             dot(row(0, i / n), row(1, batch * n + column))
         }

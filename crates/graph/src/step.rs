@@ -68,7 +68,7 @@ pub struct Matmul {
     /// What the caller requires.
     pub tiling: Tiling,
     /// See [`crate::Op::WholeMatmul`].
-    pub is_whole: bool,
+    pub whole: Option<crate::Whole>,
 }
 
 impl Matmul {

@@ -38,6 +38,8 @@ pub struct Node {
     pub prepared: OnceLock<Result<Tensor>>,
     /// A product's weight in half precision, if it fits.
     pub narrowed: OnceLock<Result<Option<Tensor>>>,
+    /// The least and the greatest of a product's integer weights.
+    pub range: OnceLock<Result<[f32; 2]>>,
 }
 
 pub enum Attribute {
@@ -50,8 +52,8 @@ pub enum Attribute {
 
 impl Node {
     pub fn new(op: &'static Operator, name: String, opset: i64) -> Node {
-        let (inputs, outputs, drops, prepared, narrowed) = Default::default();
-        Node { op, name, opset, inputs, outputs, attributes: Vec::new(), drops, prepared, narrowed }
+        let (inputs, outputs, drops, prepared, narrowed, range) = Default::default();
+        Node { op, name, opset, inputs, outputs, attributes: Vec::new(), drops, prepared, narrowed, range }
     }
 
     pub fn input(&self, index: usize) -> Option<Id> {

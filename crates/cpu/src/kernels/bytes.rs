@@ -121,16 +121,44 @@ impl<S: Simd> Dots<S> {
     }
 }
 
-/// Adds to each i32 sum its pair of i16 times another pair. Vectors are floats only by type.
+/// Adds to each i32 sum the products of its word of `weights` and another word: pairs of i16, or i8 by u8. Under AVX2, two
+/// products of bytes must fit an i16. Vectors are floats only by type.
 #[inline(always)]
-pub fn add_pairs<S: Simd>(simd: S, sums: S::f32s, pairs: S::f32s, other: u32) -> S::f32s {
+pub fn add_dots<S: Simd>(_simd: S, _per_word: usize, _sums: S::f32s, _weights: S::f32s, _other: u32) -> S::f32s {
     on_x86!(
-        simd,
-        same(_mm512_dpwssd_epi32(same(sums), same(pairs), _mm512_set1_epi32(other as i32))),
-        same(settled(_mm256_add_epi32(same(sums), _mm256_madd_epi16(same(pairs), _mm256_set1_epi32(other as i32)))))
+        _simd,
+        {
+            let (sums, weights, other) = (same(_sums), same(_weights), _mm512_set1_epi32(_other as i32));
+            same(if _per_word == 2 {
+                _mm512_dpwssd_epi32(sums, other, weights)
+            } else {
+                _mm512_dpbusd_epi32(sums, other, weights)
+            })
+        },
+        {
+            let (weights, other) = (same(_weights), _mm256_set1_epi32(_other as i32));
+            let dots = match _per_word {
+                2 => _mm256_madd_epi16(other, weights),
+                _ => pair_sums(_mm256_maddubs_epi16(other, weights)),
+            };
+            same(settled(_mm256_add_epi32(same(_sums), dots)))
+        }
     );
-    let (pairs, other): (S::i32s, _) = (pairs.bitcast(), S::i32s::splat(simd, other as i32));
-    (sums.bitcast::<S::i32s>() + (pairs >> 16) * (other >> 16) + (pairs << 16 >> 16) * (other << 16 >> 16)).bitcast()
+    unreachable!("only AVX2 and AVX-512 multiply whole numbers as integers")
+}
+
+/// The sums of neighbouring i16. The ones stay in memory, since a tile leaves no register for them.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pair_sums(mut vector: __m256i) -> __m256i {
+    // SAFETY: any bits are a vector.
+    static ONES: __m256i = unsafe { std::mem::transmute([1i16; 16]) };
+    // SAFETY: the instruction reads those ones, and nothing else.
+    unsafe {
+        std::arch::asm!("vpmaddwd {0}, {0}, [{1}]", inout(ymm_reg) vector, in(reg) &ONES, options(pure, readonly, nostack, preserves_flags))
+    };
+    vector
 }
 
 /// The same vector, computed by here. Compilers otherwise regroup integer sums, and run out of registers.

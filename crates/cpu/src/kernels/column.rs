@@ -8,7 +8,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use tilewright_graph::DType;
 
-use super::micro::{Bf16, CHUNK, F16, F32, Format, I16, Out, READ_AHEAD, max_rows, multiply};
+use super::micro::{Bf16, CHUNK, F16, F32, Format, Integers, Out, READ_AHEAD, max_rows, multiply};
 use super::pieces;
 use super::streams::Streams;
 use crate::isa::{Isa, dispatch};
@@ -49,7 +49,8 @@ pub fn tiles(rows: usize, lanes: usize) -> impl Iterator<Item = (usize, usize)> 
 pub fn column(isa: Isa, a: Staged, panel: Panel, out: Out, later: &Streams) {
     dispatch!(isa, simd => match panel.dtype {
         DType::BF16 => formatted::<_, Bf16>(simd, a, panel, out, later),
-        DType::I16 if crate::isa::lanes(simd) >= 8 => formatted::<_, I16>(simd, a, panel, out, later),
+        DType::I16 if crate::isa::lanes(simd) >= 8 => formatted::<_, Integers<2>>(simd, a, panel, out, later),
+        DType::I8 if crate::isa::lanes(simd) >= 8 => formatted::<_, Integers<4>>(simd, a, panel, out, later),
         DType::F16 => formatted::<_, F16>(simd, a, panel, out, later),
         _ => formatted::<_, F32>(simd, a, panel, out, later),
     })
@@ -71,7 +72,7 @@ struct Pass<'a> {
 fn formatted<S: Simd, F: Format>(simd: S, a: Staged, panel: Panel, mut out: Out, later: &Streams) {
     let (lanes, most) = (S::f32s::LEN, max_rows(S::f32s::LEN));
     let (chunk_words, count) = (CHUNK / F::PER_WORD * 2 * lanes, a.rows.div_ceil(most));
-    let (chunks, pair_bytes) = (panel.words.len() / chunk_words, 8 * chunk_words / CHUNK);
+    let (chunks, pair_bytes) = (panel.words.len() / chunk_words, 4 * chunk_words * F::PER_WORD.max(2) / CHUNK);
     let each = if count == 1 && !F::IS_WHOLE {
         chunks
     } else {
@@ -127,7 +128,7 @@ fn sized<S: Simd, F: Format, const ROWS: usize, const VECTORS: usize>(simd: S, p
                     piece,
                     #[inline(always)]
                     || {
-                        prefetch(piece, ahead, 16 * lanes / F::PER_WORD);
+                        prefetch(piece, ahead, 16 * lanes / F::PER_WORD.min(2));
                         ahead += step;
                     },
                 );

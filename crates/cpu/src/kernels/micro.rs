@@ -7,7 +7,7 @@
 use fearless_simd::prelude::*;
 use tilewright_graph::DType;
 
-use super::bytes::add_pairs;
+use super::bytes::add_dots;
 use crate::memory::prefetch;
 
 /// Depths are padded to a multiple of this.
@@ -19,7 +19,7 @@ pub const READ_AHEAD: usize = 4096;
 /// How a panel's words hold its values.
 pub trait Format {
     const PER_WORD: usize;
-    /// Both operands are pairs of i16, and sums are the bits of i32.
+    /// Both operands are integers, [`Format::PER_WORD`] to a word, and sums are the bits of i32.
     const IS_WHOLE: bool = false;
     /// The `which`th value of each word.
     fn widen<S: Simd>(words: S::u32s, which: usize) -> S::f32s;
@@ -28,11 +28,11 @@ pub trait Format {
 pub struct F32;
 pub struct Bf16;
 pub struct F16;
-/// The left operand's pairs are in the first half of each chunk.
-pub struct I16;
+/// Pairs of i16, or quads of i8 that meet u8. The left operand's are at the start of each chunk.
+pub struct Integers<const PER_WORD: usize>;
 
-impl Format for I16 {
-    const PER_WORD: usize = 2;
+impl<const PER_WORD: usize> Format for Integers<PER_WORD> {
+    const PER_WORD: usize = PER_WORD;
     const IS_WHOLE: bool = true;
     #[inline(always)]
     fn widen<S: Simd>(words: S::u32s, _: usize) -> S::f32s {
@@ -74,7 +74,7 @@ impl Format for F16 {
 /// The sums of `ROWS` rows with a panel's columns.
 ///
 /// Chunk `c` of the left operand starts at `c * chunk_step`. In it, row `r` and depth `d` are at `r * CHUNK + d`, or
-/// if `TRANSPOSED` at `d * CHUNK + r`. `ask` is called for each pair of depths, to spread prefetches over the loop.
+/// if `TRANSPOSED` at `d * CHUNK + r`. `ask` is called for each pair or word of depths, whichever is more, to spread prefetches over the loop.
 #[inline(always)]
 pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
     simd: S,
@@ -89,7 +89,7 @@ pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
     let (mut sums, mut odd) = (zeros, zeros);
     for (chunk, words) in panel.chunks_exact(CHUNK / F::PER_WORD * 2 * lanes).enumerate() {
         let a = &a[chunk * chunk_step..][..if TRANSPOSED { (CHUNK - 1) * CHUNK + ROWS } else { ROWS * CHUNK }];
-        for pair in 0..CHUNK / 2 {
+        for pair in (0..CHUNK / 2 / F::PER_WORD.div_ceil(2)).map(|step| step * F::PER_WORD.div_ceil(2)) {
             ask();
             for which in 0..if F::IS_WHOLE { 1 } else { 2 } {
                 let depth = 2 * pair + which;
@@ -99,8 +99,11 @@ pub fn multiply<S: Simd, F: Format, const ROWS: usize, const TRANSPOSED: bool>(
                 let sums = if ROWS <= 2 && which == 1 { &mut odd } else { &mut sums };
                 for row in 0..ROWS {
                     if F::IS_WHOLE {
-                        let x = a[row * CHUNK + pair].to_bits();
-                        sums[row] = [add_pairs(simd, sums[row][0], left, x), add_pairs(simd, sums[row][1], right, x)];
+                        let x = a[row * CHUNK + depth / F::PER_WORD].to_bits();
+                        sums[row] = [
+                            add_dots(simd, F::PER_WORD, sums[row][0], left, x),
+                            add_dots(simd, F::PER_WORD, sums[row][1], right, x),
+                        ];
                         continue;
                     }
                     let x = S::f32s::splat(simd, a[if TRANSPOSED { depth * CHUNK + row } else { row * CHUNK + depth }]);
@@ -147,12 +150,12 @@ pub fn whole(bits: u32) -> u16 {
     (f32::from_bits(bits) + (3 << 22) as f32).to_bits() as u16
 }
 
-/// A chunk of the left operand as pairs of 16-bit values.
+/// A chunk of the left operand as narrower values.
 #[inline(always)]
-pub fn paired(words: &[u32; CHUNK], narrow: impl Fn(u32) -> u16) -> [u32; CHUNK] {
-    let mut halves = [0u16; 2 * CHUNK];
-    halves.iter_mut().zip(words).for_each(|(half, &word)| *half = narrow(word));
-    bytemuck::cast(halves)
+pub fn narrowed<T: bytemuck::Pod>(words: &[u32; CHUNK], narrow: impl Fn(u32) -> T) -> [u32; CHUNK] {
+    let mut chunk = [0; CHUNK];
+    bytemuck::cast_slice_mut(&mut chunk).iter_mut().zip(words).for_each(|(value, &word)| *value = narrow(word));
+    chunk
 }
 
 /// The most rows whose sums fit in registers, for vectors of this many lanes.

@@ -30,8 +30,6 @@ pub struct Packing {
     width: usize,
     /// The channels of a 3 by 3 convolution's weights, if they go through Winograd's transform.
     winograd: Option<usize>,
-    /// The source is bf16 that holds whole numbers, which are packed as i16.
-    is_whole: bool,
 }
 
 impl Packing {
@@ -51,7 +49,6 @@ impl Packing {
                 view: view.clone(),
                 width,
                 winograd: None,
-                is_whole: false,
             },
         )
     }
@@ -61,8 +58,9 @@ impl Packing {
         Packing { depth: winograd::POINTS * channels.next_multiple_of(CHUNK), winograd: Some(channels), ..self }
     }
 
-    pub fn of_whole_numbers(self) -> Packing {
-        Packing { is_whole: true, dtype: DType::I16, ..self }
+    /// The packing of the same bf16 values, which are whole numbers, as i16 or i8.
+    pub fn of_integers(self, dtype: DType) -> Packing {
+        Packing { dtype, ..self }
     }
 
     /// For each matrix of the batch, the number of its first panel.
@@ -118,6 +116,7 @@ impl Packing {
     pub fn is_all_of(&self, bytes: usize) -> bool {
         let dims = [&self.batch[..], &[self.columns, self.depth]].concat();
         self.winograd.is_none()
+            && self.dtype.is_float()
             && self.view == View::dense(&dims)
             && dims.iter().product::<usize>() * self.dtype.size() == bytes
     }
@@ -160,8 +159,17 @@ impl Packing {
     /// Writes whole chunks of depths of a group of panels to `out`, panel after panel.
     pub fn pack(&self, isa: Isa, from: Region, panels: Range<usize>, depths: Range<usize>, out: &mut [u32]) {
         let out = &mut out[..panels.len() * self.bytes_for(depths.len()) / 4];
+        if self.dtype == DType::I8 {
+            let mut pairs = vec![0; 2 * out.len()];
+            self.clone().of_integers(DType::I16).pack(isa, from, panels, depths, &mut pairs);
+            let bytes = |pair: u32| pair & 0xff | pair >> 8 & 0xff00;
+            return dispatch!(isa, _simd => for (out, pairs) in out.chunks_mut(self.width).zip(pairs.chunks(2 * self.width)) {
+                let (low, high) = pairs.split_at(self.width);
+                out.iter_mut().zip(low).zip(high).for_each(|((out, &low), &high)| *out = bytes(low) | bytes(high) << 16);
+            });
+        }
         self.rearrange(isa, from, panels, depths, out);
-        if self.is_whole {
+        if self.dtype == DType::I16 {
             dispatch!(isa, _simd => for word in out {
                 *word = u32::from(micro::whole(*word << 16)) | u32::from(micro::whole(*word & 0xffff_0000)) << 16;
             });
@@ -250,9 +258,6 @@ impl Packing {
                 let (packed, out): (&[T], &mut [T]) = (cast_slice(bytes), block.as_mut());
                 self.for_each(panel, 0..self.depth, |to, from| out[to] = packed[from]);
             });
-        }
-        if self.is_whole {
-            block.as_mut::<i16>().iter_mut().for_each(|value| *value = (f32::from(*value).to_bits() >> 16) as i16);
         }
         Ok(block)
     }

@@ -25,7 +25,7 @@ pub fn build(site: &Site, sliding: &Sliding) -> Result<Vec<Recipe>> {
         terms: vec![Term { op: TermOp::Load { input, view }, dtype: sliding.image.dtype() }],
     };
     let branch = Branch { matrices: vec![weights.clone()], layouts: Vec::new(), epilogue: sliding.epilogue.clone() };
-    matmul::tiled(site, &Matmul { a, branches: vec![branch], tiling: Tiling::default(), is_whole: false })
+    matmul::tiled(site, &Matmul { a, branches: vec![branch], tiling: Tiling::default(), whole: None })
 }
 
 fn channelwise(site: &Site, sliding: &Sliding) -> Result<Recipe> {

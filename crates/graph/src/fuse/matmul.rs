@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::Fuser;
 use super::inline::{seen_through, substitute};
 use crate::lower::Draft;
-use crate::{Branch, Expr, Map, Matmul, Sizes, TermOp, Tiling, View, Work};
+use crate::{Branch, Map, Matmul, Sizes, TermOp, View, Work};
 
 /// The most matrices that one step multiplies by.
 const MAX_MATRICES: usize = 4;
@@ -14,10 +14,10 @@ const MAX_MATRICES: usize = 4;
 impl Fuser<'_> {
     /// Moves a matmul into an earlier one with the same left operand, if its right operand is ready by then.
     pub(super) fn join_sibling_matmuls(&mut self) {
-        let mut hosts: FxHashMap<(Expr, Tiling, [bool; 2]), usize> = FxHashMap::default();
+        let mut hosts: FxHashMap<_, usize> = FxHashMap::default();
         for at in 0..self.steps.len() {
-            let Some(Work::Matmul(Matmul { a, branches, tiling, is_whole })) = self.work(at) else { continue };
-            let key = (a.clone(), *tiling, [*is_whole, branches[0].layouts.is_empty()]);
+            let Some(Work::Matmul(Matmul { a, branches, tiling, whole })) = self.work(at) else { continue };
+            let key = (a.clone(), *tiling, *whole, branches[0].layouts.is_empty());
             let mut added = Sizes::from_iter(branches.iter().flat_map(|branch| branch.matrices[0].inputs()));
             let ready = added.iter().filter_map(|&value| self.writer[value]).max();
             added.extend(self.steps[at].iter().flat_map(|guest| &guest.outputs));

@@ -22,9 +22,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.DequantizeLinear", 2, dequantize_linear),
     many("DynamicQuantizeLinear", 1, |c| Ok(dynamic(&c[0]).into())),
     one("MatMulInteger", 2, |c| exact_product(&rows_less(c, 0, 2), &weights_less(c, 1, 3)?)),
-    one("tilewright.MatMulIntegerAsFloat", 2, |c| {
-        Ok(rows_less(c, 0, 2).matmul_of_whole_numbers(&weights_less(c, 1, 3)?))
-    }),
+    one("tilewright.MatMulIntegerAsFloat", 2, |c| float_product(c, (&c[0], c.optional(2)), [1, 3])),
     one("QLinearMatMul", 8, |c| {
         let sums = exact_product(&rows_less(c, 0, 2), &weights_less(c, 3, 5)?)?;
         Ok(rounded(&(sums * (by_row(&wide(&c[1])) * &c[4] / &c[6])), &c[7]))
@@ -37,15 +35,12 @@ pub const OPERATORS: &[Operator] = &[
         Ok(rounded(&(sums * (&c[1] * each(&c[4]) / &c[6])), &c[7]))
     }),
     one("com.microsoft.MatMulIntegerToFloat", 4, |c| {
-        let y = rows_less(c, 0, 4).matmul_of_whole_numbers(&weights_less(c, 1, 5)?) * (by_row(&c[2]) * &c[3]);
+        let y = float_product(c, (&c[0], c.optional(4)), [1, 5])? * (by_row(&c[2]) * &c[3]);
         Ok(plus(y, c.optional(6)).cast(c[2].dtype()))
     }),
     one("com.microsoft.DynamicQuantizeMatMul", 3, |c| {
         let [codes, scale, zero] = dynamic(&c[0]);
-        Ok(plus(
-            less(&codes, Some(&zero)).matmul_of_whole_numbers(&weights_less(c, 1, 3)?) * (scale * &c[2]),
-            c.optional(4),
-        ))
+        Ok(plus(float_product(c, (&codes, Some(&zero)), [1, 3])? * (scale * &c[2]), c.optional(4)))
     }),
     one("com.microsoft.QGemm", 6, |c| {
         let zero = if c.flag("transB") { by_row(&c[5]) } else { c[5].clone() };
@@ -145,6 +140,24 @@ fn rows_less(c: &Call, codes: usize, zero: usize) -> Tensor {
 /// As bf16, which holds every difference of two bytes.
 fn weights_less(c: &Call, codes: usize, zero: usize) -> Result<Tensor> {
     c.weight(&[codes, zero], || Ok(less(&c[codes], c.optional(zero)).cast(DType::BF16)))
+}
+
+/// The product of codes and the weights at these inputs, each less its zero point, as far as f32 holds it.
+fn float_product(
+    c: &Call,
+    (codes, zero): (&Tensor, Option<&Tensor>),
+    [weight, weight_zero]: [usize; 2],
+) -> Result<Tensor> {
+    let (weights, zero) = (weights_less(c, weight, weight_zero)?, zero.map(by_row));
+    if codes.dtype() == DType::U8 && weights.rank() == 2 && weights.count() > 0 && c.are_fixed(&[weight, weight_zero]) {
+        let end = |end: Tensor| end.cast(DType::F32).to(&c.context.host)?.item::<f32>();
+        let [low, high] = c.range.get_or_init(|| Ok([end(weights.min(..))?, end(weights.max(..))?])).clone()?;
+        if low >= -128.0 && high <= 127.0 {
+            let zero = zero.unwrap_or_else(|| Tensor::zeros(DType::U8, []));
+            return Ok(codes.matmul_of_bytes(&zero, &weights, low >= -64.0 && high <= 64.0));
+        }
+    }
+    Ok(less(codes, zero.as_ref()).matmul_of_whole_numbers(&weights))
 }
 
 /// The i32 product, as the sum of those over runs of the depth.

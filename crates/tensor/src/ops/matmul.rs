@@ -1,6 +1,6 @@
 //! Matrix products. Floats of up to 32 bits are summed in f32, and no operand is widened in memory.
 
-use tilewright_graph::{DType, Op, Sizes, Tiling};
+use tilewright_graph::{DType, Op, Sizes, Tiling, Whole};
 
 use super::arithmetic::common_shape;
 use crate::Tensor;
@@ -27,7 +27,18 @@ impl Tensor {
     #[doc(hidden)]
     #[track_caller]
     pub fn matmul_of_whole_numbers(&self, other: &Tensor) -> Tensor {
-        self.matmul_by(other, |x, weight| Tensor::apply(Op::WholeMatmul, &[x, weight]))
+        self.matmul_by(other, |x, weight| Tensor::apply(Op::WholeMatmul(Whole::Differences), &[x, weight]))
+    }
+
+    /// The product of u8 codes less `zero`, which is one number or one for each row, and a weight of `[k, n]` whose floats
+    /// are all i8. `is_narrow` says that those are within ±64.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn matmul_of_bytes(&self, zero: &Tensor, weight: &Tensor, is_narrow: bool) -> Tensor {
+        let op = Op::WholeMatmul(if is_narrow { Whole::NarrowBytes } else { Whole::Bytes });
+        let totals = weight.derived(&[], |weight| weight.cast(DType::F32).sum(0));
+        self.cast(DType::F32).matmul_by(weight, |x, weight| Tensor::apply(op, &[x, weight]))
+            - zero.cast(DType::F32) * totals
     }
 
     /// NumPy's rules around a product of `[batch..., m, k]` and `[batch..., n, k]`.

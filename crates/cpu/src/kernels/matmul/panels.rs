@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use tilewright_graph::{DType, Expr, Matmul, View};
+use tilewright_graph::{DType, Expr, Matmul, View, Whole};
 
 use super::pairs::Pairs;
 use super::{Blocking, Method, Sums};
@@ -35,8 +35,8 @@ pub struct Panels {
     /// The depths that are summed in one go.
     run: usize,
     pairs: Option<Pairs>,
-    /// Both operands are taken as i16.
-    is_whole: bool,
+    /// The type in which the right operand is multiplied, if that is an integer.
+    integers: Option<DType>,
     isa: Isa,
 }
 
@@ -73,10 +73,16 @@ impl Panels {
         let block_rows = m.div_ceil(blocks).next_multiple_of(tile);
         let mut most_depths = if m <= tile { depth } else { ACTIVE_BYTES / (4 * block_rows) };
         let (mut weights, mut shared_bytes, mut unpacked, mut matrices) = (0.., 0, Vec::new(), Vec::new());
-        let is_whole = matmul.is_whole && isa.lanes() >= 8 && operands.iter().all(|it| it.dtype() == DType::BF16);
+        let are_weights = operands.iter().flat_map(|operand| operand.inputs()).all(&is_weight);
+        let integers = match (matmul.whole.filter(|_| operands.iter().all(|it| it.dtype() == DType::BF16)), isa.lanes())
+        {
+            (Some(Whole::NarrowBytes), 8..) | (Some(Whole::Bytes), 16) if are_weights => Some(DType::I8),
+            (Some(_), 8..) => Some(DType::I16),
+            _ => None,
+        };
         for (index, operand) in operands.iter().enumerate() {
             let (input, packing) = Packing::of(operand, 2 * isa.lanes());
-            let packing = if is_whole { packing.of_whole_numbers() } else { packing };
+            let packing = integers.into_iter().fold(packing, Packing::of_integers);
             let uses = matmul.batch() * m.div_ceil(block_rows) / packing.matrices();
             let home = if is_weight(input) {
                 Home::Weight(weights.next().unwrap_or(0))
@@ -92,7 +98,7 @@ impl Panels {
         }
         let run = depth.div_ceil(depth.div_ceil(most_depths / CHUNK * CHUNK)).next_multiple_of(CHUNK);
         let are_bf16 = operands.iter().chain([&&matmul.a]).all(|operand| operand.dtype() == DType::BF16);
-        let pairs = Pairs::new(isa).filter(|_| are_bf16 && !is_whole && m > Matmul::MAX_FUSED_ROWS);
+        let pairs = Pairs::new(isa).filter(|_| are_bf16 && integers.is_none() && m > Matmul::MAX_FUSED_ROWS);
         Panels {
             a: Program::tiled(&matmul.a, false, isa),
             matrices,
@@ -101,7 +107,7 @@ impl Panels {
             block_rows,
             run,
             pairs,
-            is_whole,
+            integers,
             isa,
         }
     }
@@ -129,10 +135,11 @@ impl Panels {
     /// Values of the left operand as the kernel takes them.
     #[inline(always)]
     fn chunk(&self, words: &[u32; CHUNK]) -> [u32; CHUNK] {
-        match self.pairs {
-            Some(_) => micro::paired(words, |word| (word >> 16) as u16),
-            None if self.is_whole => micro::paired(words, micro::whole),
-            None => *words,
+        match (self.pairs, self.integers) {
+            (Some(_), _) => micro::narrowed(words, |word| (word >> 16) as u16),
+            (None, Some(DType::I8)) => micro::narrowed(words, |word| micro::whole(word) as u8),
+            (None, Some(_)) => micro::narrowed(words, micro::whole),
+            (None, None) => *words,
         }
     }
 

@@ -249,7 +249,9 @@ impl InPlace {
             let (count, origin) = (tiles * height, run.origin.wrapping_add(row * run.step));
             let values = match depths.is_empty() {
                 true => &[][..],
-                false => &image[origin.wrapping_add(low as usize)..][..(high - low) as usize + (count - 1) * run.step + 1],
+                false => {
+                    &image[origin.wrapping_add(low as usize)..][..(high - low) as usize + (count - 1) * run.step + 1]
+                }
             };
             wishes.clear();
             self.wish(wishes, image, [origin, run.step, count]);
@@ -258,7 +260,8 @@ impl InPlace {
             for (panel, columns) in pieces(0..self.n, 2 * lanes).enumerate() {
                 let source = Source { values, skipped: low, step: run.step, tiles, wishes: shares() };
                 let panel = io.weights[0].get(panel * panel_len, panel_len);
-                let sum = if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
+                let sum =
+                    if columns.len() > lanes { kernel::<_, 2>(simd, height) } else { kernel::<_, 1>(simd, height) };
                 // SAFETY: `values` reaches from the least distance to the greatest of the last window, and the table's
                 // places are those of a whole panel's depths.
                 unsafe { sum(simd, source, depths, panel, (&mut sums[row * pitch + columns.start..], pitch)) }

@@ -214,7 +214,9 @@ fn tasks(blocking: &Blocking, n: usize, threads: usize) -> Vec<Vec<Tile>> {
         first + within.start..first + within.end
     });
     let columns = (0..cuts).map(|cut| scaled(part(panels, cuts, cut), across, n));
-    let tiles = Vec::from_iter(columns.flat_map(|columns| blocks.clone().map(move |rows| Tile { rows, columns: columns.clone() })));
+    let tiles = Vec::from_iter(
+        columns.flat_map(|columns| blocks.clone().map(move |rows| Tile { rows, columns: columns.clone() })),
+    );
     // Tasks shrink toward the end of a thread's share, so that threads read long runs and still finish together.
     let home = |thread| {
         let (mut tasks, mut rest) = (Vec::new(), &tiles[part(tiles.len(), threads, thread)]);
