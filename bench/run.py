@@ -13,7 +13,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -63,23 +62,6 @@ def cpu(arguments: argparse.Namespace) -> None:
     ]
     header = [cell for work in ("decode", "prefill") for cell in (f"{work}: llama.cpp", "Tilewright", "ratio")]
     table(f"On {threads} threads, tokens a second", ["file", *header], rows)
-
-    generate = [arguments.binary, "generate", arguments.gguf[0], "--device=cpu", f"--threads={threads}"]
-    generate += ["--prompt=Why is the sky blue?"]
-
-    def whole(*options: str) -> tuple[float, int]:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [*generate, "--offline", *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status != 0:
-            sys.exit("generate failed")
-        return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    first = statistics.median(whole("--max-tokens=1")[0] for _ in range(arguments.rounds))
-    print(f"\n`generate` from process start to the first token: {first * 1e3:.0f} ms.")
-    print(f"Its peak resident memory over a whole answer: {whole()[1] / 1e6:.0f} MB.")
 
 
 def our_step(job: Job, arguments: argparse.Namespace) -> dict[str, float]:

@@ -24,7 +24,7 @@ pub struct Quant {
 impl Quant {
     /// The model, which is downloaded if need be.
     pub fn load(&self, model: &Path, device: &Device, options: &Options) -> Result<Model> {
-        Ok(Model::load_with(&options.hub().resolve_if(model, Config::read)?, device, self.storage(options))?)
+        Ok(Model::load_ready(&options.hub().resolve_if(model, Config::read)?, device, self.storage(options))?)
     }
 
     pub fn storage(&self, options: &Options) -> Storage {

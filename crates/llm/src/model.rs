@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tilewright_tensor::{DType, Device};
 
 use crate::files::Files;
-use crate::{Chat, Decoder, Engine, Event, Prompt, Result, Sampling, Session, Storage, Tokenizer};
+use crate::{Chat, Decoder, Engine, Event, Prompt, Request, Result, Sampling, Session, Storage, Tokenizer};
 
 /// The most prompts that [`Model::generate_batch`] answers at a time.
 const BATCH: usize = 32;
@@ -71,11 +71,32 @@ impl Model {
 
     /// The same, with every choice of how to hold it.
     pub fn load_with(model: &Path, device: &Device, storage: Storage) -> Result<Model> {
+        let (files, decoder, device) = Model::open(model, device, storage)?;
+        Ok(Model { decoder, tokenizer: Arc::new(Tokenizer::of(&files)?), device })
+    }
+
+    /// The same, but the weights move to the device at once, while another thread builds the tokenizer. A first answer
+    /// then starts sooner.
+    pub fn load_ready(model: &Path, device: &Device, storage: Storage) -> Result<Model> {
+        let (files, decoder, device) = Model::open(model, device, storage)?;
+        let tokenizer = std::thread::scope(|scope| {
+            let Ok(helper) = std::thread::Builder::new().spawn_scoped(scope, || Tokenizer::of(&files)) else {
+                return Tokenizer::of(&files);
+            };
+            let first = Request { sequence: 0, tokens: &[0], is_answer: false, sampling: &Sampling::default() };
+            let moved = Engine::new(&decoder, &device, 1, 1).and_then(|mut engine| engine.feed(first));
+            let tokenizer = helper.join().unwrap_or_else(|why| std::panic::resume_unwind(why))?;
+            moved.map(|_| tokenizer)
+        })?;
+        Ok(Model { decoder, tokenizer: Arc::new(tokenizer), device })
+    }
+
+    fn open(model: &Path, device: &Device, storage: Storage) -> Result<(Files, Decoder, Device)> {
         let files = Files::open(model)?;
         let decoder = Decoder::of(&files, storage)?;
         let device = decoder.place(device)?;
         decoder.check_fit(&device, Engine::LEAST_CACHE)?;
-        Ok(Model { decoder, tokenizer: Arc::new(Tokenizer::of(&files)?), device })
+        Ok((files, decoder, device))
     }
 
     /// Its tokenizer and chat template.

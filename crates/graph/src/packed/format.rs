@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::layout::{MAX_SPAN, stored};
+use super::layout::{MAX_SPAN, for_each_quad, stored};
 use super::{Layout, Levels, Packing, Record, SLAB};
 use crate::{DType, Error, Result, ensure};
 
@@ -125,7 +125,9 @@ impl Plane {
             let (at, shift) = place(first);
             return bytemuck::pod_read_unaligned::<u32>(&bytes[at..at + 4]) >> shift & (mask * 0x0101_0101);
         }
-        (0..4).fold(0, |quad, i| quad | (u32::from(bytes[place(first + i).0]) >> place(first + i).1 & mask) << (8 * i))
+        // Shorter runs are of single bits, and the product moves each of four to a byte of its own.
+        debug_assert!((self.run, width) == (1, 1));
+        ((u32::from(bytes[place(first).0]) >> place(first).1 & 15) * 0x0020_4081) & 0x0101_0101
     }
 }
 
@@ -143,13 +145,16 @@ impl Block {
             }
         }
         for (slab, quads) in record.quads[..layout.span() / 4].as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            for (index, quad) in quads.iter_mut().enumerate() {
-                let first = slab * SLAB + 4 * index;
-                *quad = self.planes[0].quad(bytes, low, first) ^ if low == 8 { 0x8080_8080 } else { 0 };
-                if high > 0 {
-                    *quad |= self.planes[1].quad(bytes, high, first) << low;
-                }
-            }
+            for_each_quad(
+                #[inline(always)]
+                |index| {
+                    let (first, quad) = (slab * SLAB + 4 * index, &mut quads[index]);
+                    *quad = self.planes[0].quad(bytes, low, first) ^ if low == 8 { 0x8080_8080 } else { 0 };
+                    if high > 0 {
+                        *quad |= self.planes[1].quad(bytes, high, first) << low;
+                    }
+                },
+            );
         }
     }
 }

@@ -155,13 +155,18 @@ impl Layout {
         }
         for (slab, quads) in from.quads[..self.span() / 4].as_chunks::<8>().0.iter().enumerate() {
             let mut words = [0; 8];
-            for part in 0..2 {
-                for (index, quad) in quads.iter().enumerate() {
-                    if let Some((line, [stored, wanted], mask)) = Layout::field(self.bits, part, index) {
-                        words[line] |= (quad & mask) >> wanted << stored;
-                    }
-                }
-            }
+            for_each_quad(
+                #[inline(always)]
+                |index| {
+                    let mut place = |field: Option<(usize, [u32; 2], u32)>| {
+                        if let Some((line, [stored, wanted], mask)) = field {
+                            words[line] |= (quads[index] & mask) >> wanted << stored;
+                        }
+                    };
+                    place(Layout::field(self.bits, 0, index));
+                    place(Layout::field(self.bits, 1, index));
+                },
+            );
             for (line, &word) in words[..self.bits].iter().enumerate() {
                 write(self.code_line(slab) + line * 4 * PANEL, 4, word);
             }
@@ -201,6 +206,15 @@ impl Layout {
         let scaled = factor(0) * self.level(quad.to_le_bytes()[depth % 4]) as f32;
         if self.has_minimum { scaled + factor(1) } else { scaled }
     }
+}
+
+/// Visits the numbers of a slab's quads. In a loop, their shifts and masks would not become constants.
+#[inline(always)]
+pub(super) fn for_each_quad(mut visit: impl FnMut(usize)) {
+    macro_rules! each {
+        ($($index:literal)*) => { $(visit($index);)* };
+    }
+    each!(0 1 2 3 4 5 6 7);
 }
 
 /// The value of a stored scale.

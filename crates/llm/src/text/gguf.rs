@@ -1,5 +1,6 @@
 //! A GGUF file's vocabulary, described as a `tokenizer.json` would describe it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
@@ -26,6 +27,25 @@ pub struct Vocabulary<'a> {
     metadata: &'a Value,
     tokens: Vec<&'a str>,
     kinds: Vec<i32>,
+}
+
+type Ids<'a> = HashMap<Cow<'a, str>, usize>;
+type Merges<'a> = Vec<(&'a str, &'a str)>;
+
+/// A `tokenizer.json` whose long tables are written from where they lie: as JSON values they would double the time to load.
+#[derive(serde::Serialize)]
+struct Described<'a> {
+    #[serde(flatten)]
+    rest: Value,
+    model: Tables<'a>,
+}
+
+#[derive(serde::Serialize)]
+struct Tables<'a> {
+    #[serde(flatten)]
+    settings: Value,
+    vocab: Ids<'a>,
+    merges: Merges<'a>,
 }
 
 fn key(name: &str) -> String {
@@ -63,25 +83,31 @@ impl<'a> Vocabulary<'a> {
     }
 
     pub fn tokenizer(&self) -> Outcome<tokenizers::Tokenizer> {
-        let (mut json, starts_with_bos) = match self.metadata.required(&key("model"))? {
+        let (mut json, merges, starts_with_bos) = match self.metadata.required(&key("model"))? {
             "gpt2" => self.of_bytes()?,
-            "llama" => (self.sentence_piece()?, true),
+            "llama" => self.sentence_piece()?,
             other => return Err(format!("the tokenizer `{other}` is not supported; gpt2 and llama are")),
         };
-        let mut vocab = Map::new();
+        let mut vocab = Ids::with_capacity(self.tokens.len());
         for (id, &token) in self.tokens.iter().enumerate() {
             // Every id needs a text of its own.
             let is_own = !token.is_empty() && !vocab.contains_key(token);
-            vocab.insert(if is_own { token.into() } else { format!("[unused:{id}]") }, id.into());
+            vocab.insert(if is_own { token.into() } else { format!("[unused:{id}]").into() }, id);
         }
         json["added_tokens"] = self.added(&vocab);
-        (json["version"], json["model"]["type"], json["model"]["vocab"]) = ("1.0".into(), "BPE".into(), vocab.into());
+        (json["version"], json["model"]["type"]) = ("1.0".into(), "BPE".into());
         json["post_processor"] = self.frame(starts_with_bos)?;
-        tokenizers::from_str(&json.to_string()).map_err(|error| format!("its vocabulary is not usable: {error}"))
+        let built = || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
+            tokenizers::canonicalize_value(&mut json)?;
+            let settings = json.as_object_mut().and_then(|json| json.remove("model")).unwrap_or_default();
+            let whole = Described { rest: json, model: Tables { settings, vocab, merges } };
+            Ok(tokenizers::from_json(&serde_json::to_string(&whole)?)?)
+        };
+        built().map_err(|error| format!("its vocabulary is not usable: {error}"))
     }
 
     /// The tokens that are found in text before it is split.
-    fn added(&self, vocab: &Map<String, Value>) -> Value {
+    fn added(&self, vocab: &Ids) -> Value {
         // Phi-3's marks take the spaces that follow them.
         let strips = self.metadata["general.architecture"] == "phi3" && self.metadata[key("model")] == "llama";
         let added = self.tokens.iter().zip(&self.kinds).enumerate().filter(|&(id, (&token, &kind))| {
@@ -111,8 +137,8 @@ impl<'a> Vocabulary<'a> {
         Ok(json!({ "type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": specials }))
     }
 
-    /// BPE over bytes, and whether texts start with the first token unless the file says otherwise.
-    fn of_bytes(&self) -> Outcome<(Value, bool)> {
+    /// BPE over bytes, its merges, and whether texts start with the first token unless the file says otherwise.
+    fn of_bytes(&self) -> Outcome<(Value, Merges<'a>, bool)> {
         let bytes = |splits| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
         let by = |regex: String| {
             vec![
@@ -152,19 +178,19 @@ impl<'a> Vocabulary<'a> {
         let merges = self.metadata.required::<Vec<&str>>(&key("merges"))?.into_iter().map(|merge| {
             let (left, right) =
                 merge.split_once(' ').ok_or_else(|| format!("the merge `{merge:.80}` is not a pair"))?;
-            Ok([left, right])
+            Ok((left, right))
         });
         let json = json!({
             "pre_tokenizer": { "type": "Sequence", "pretokenizers": splitters },
             "decoder": bytes(true),
-            "model": { "merges": merges.collect::<Outcome<Vec<_>>>()?, "ignore_merges": is_like_llama3 },
+            "model": { "ignore_merges": is_like_llama3 },
         });
-        Ok((json, is_like_llama3))
+        Ok((json, merges.collect::<Outcome<_>>()?, is_like_llama3))
     }
 
     /// SentencePiece joins the neighbours that make the token with the best score, which is BPE with a merge for every
     /// way to cut every token.
-    fn sentence_piece(&self) -> Outcome<Value> {
+    fn sentence_piece(&self) -> Outcome<(Value, Merges<'a>, bool)> {
         let scores: Vec<Option<f32>> = self.metadata.required(&key("scores"))?;
         let score = |id: usize| scores.get(id).copied().flatten().unwrap_or(f32::MIN);
         let mut pieces = Vec::from_iter((0..self.tokens.len()).filter(|&id| self.kinds[id] == NORMAL));
@@ -182,13 +208,14 @@ impl<'a> Vocabulary<'a> {
             normalizers.insert(0, json!({ "type": "Prepend", "prepend": "▁" }));
             decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
         }
-        Ok(json!({
+        let json = json!({
             "normalizer": { "type": "Sequence", "normalizers": normalizers },
             "decoder": { "type": "Sequence", "decoders": decoders },
             "model": {
-                "merges": merges, "byte_fallback": true, "fuse_unk": true,
+                "byte_fallback": true, "fuse_unk": true,
                 "unk_token": self.role("unknown").map(|(_, text)| text),
             },
-        }))
+        });
+        Ok((json, merges, true))
     }
 }
