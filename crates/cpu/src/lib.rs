@@ -82,6 +82,10 @@ impl Backend for Cpu {
     }
 
     fn load(&self, plan: Arc<Plan>) -> Result<Arc<dyn Executable>> {
+        // A plan that is loaded is about to run, and planning has taken long enough for the workers to park.
+        if let Some(pool) = self.0.pool.try_lock().filter(|_| plan.steps.len() > 1) {
+            pool.wake();
+        }
         Ok(Arc::new(Compiled::new(self.0.clone(), plan)?))
     }
 }

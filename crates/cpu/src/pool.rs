@@ -127,7 +127,7 @@ impl Pool {
         if job.failed.into_inner() { Err(Error::Device("a CPU kernel panicked".into())) } else { Ok(()) }
     }
 
-    fn wake(&self) {
+    pub fn wake(&self) {
         self.shared.round.0.fetch_add(1, Release);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
     }

@@ -125,9 +125,11 @@ impl<'a> Lowering<'a> {
         let dtype = node.ty.dtype();
         let is_empty = |operand: usize| nodes[operands[operand]].ty.count() == 0;
         let mut e = ExprBuilder::new(node.ty.shape());
-        if matches!(node.op, Op::Unary(_) | Op::Binary(_)) {
-            e.expr.terms.reserve_exact(operands.len() + 1);
-        }
+        e.expr.terms.reserve_exact(match node.op {
+            Op::Unary(_) | Op::Binary(_) => operands.len() + 1,
+            Op::Rows(_) => 20,
+            _ => 0,
+        });
         match node.op {
             Op::Reduce(op) if is_empty(0) => e.push(TermOp::Const(op.identity(dtype)), dtype),
             Op::Matmul(_) | Op::WholeMatmul(_) | Op::Gather(_) if is_empty(0) => e.constant(dtype, 0.0),

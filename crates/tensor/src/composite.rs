@@ -42,6 +42,10 @@ impl Template {
         ids[self.graph.outputs()[0]]
     }
 
+    pub fn nodes(&self) -> usize {
+        self.graph.nodes().len() - self.operands
+    }
+
     fn result(&self) -> &Type {
         &self.graph.nodes()[self.graph.outputs()[0]].ty
     }

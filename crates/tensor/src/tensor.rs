@@ -85,6 +85,11 @@ impl Node {
         self.is_pending.load(Ordering::Acquire)
     }
 
+    /// The most nodes that it becomes in a graph.
+    pub fn graph_nodes(&self) -> usize {
+        if let Some(Recipe::Composite(template)) = &self.recipe { template.nodes() } else { 1 }
+    }
+
     /// The device that last received it.
     pub fn home(&self) -> Option<Device> {
         let Source::Placed(copies) = &*self.source.lock() else { return None };

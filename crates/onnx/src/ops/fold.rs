@@ -21,9 +21,6 @@ pub fn fold(c: &Call, origin: Origin) -> Option<Array> {
     if c.op.name == "Shape" {
         return made(DType::I64, true, measured(c));
     }
-    if c.op.name == "tilewright.Extent" {
-        return made(DType::I64, true, vec![c[0].shape()[c.axis(0).ok()?] as i64]);
-    }
     if let ("ConstantOfShape", Some(Attribute::Array(value))) = (c.op.name, c.attribute("value"))
         && let (DType::I64, Some(&[value])) = (value.tensor.dtype(), value.known_ints())
         && let &[count @ 0..=MAX_COUNT] = c.array(0)?.known_ints()?

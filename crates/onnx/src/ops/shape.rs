@@ -30,7 +30,7 @@ pub const OPERATORS: &[Operator] = &[
     })
     .measuring(0),
     one("Shape", 1, |c| Ok(measured(c).into())).measuring(0),
-    one("tilewright.Extent", 1, |c| Ok(Tensor::from([c[0].shape()[c.axis(0)?] as i64]))).measuring(0),
+    super::control("tilewright.Extent", 1, |walk, node| walk.extent(node)),
     one("Size", 1, |c| Ok(Tensor::scalar(c[0].count() as i64))).measuring(0),
     one("Reshape", 2, reshape).is(View).reading(&[1]),
     one("Flatten", 1, |c| {

@@ -12,7 +12,7 @@ use tilewright_tensor::{DType, Device, Error, Result, Tensor, ensure, random_key
 
 pub use self::apply::apply;
 pub use self::record::{Planned, Recorder, Recordings};
-use crate::array::{Array, Item, Known, Origin};
+use crate::array::{Array, Item, Known, Origin, position};
 use crate::call::{Call, Context};
 use crate::graph::{Graph, Id, Node};
 use crate::ops::{Class, Run};
@@ -32,6 +32,8 @@ pub struct Walk<'a> {
     draws: u64,
     /// How many nodes have added to the plan since the last cut.
     pub uncut: usize,
+    /// The sizes that nodes have asked for. A model asks for the same few in every layer.
+    extents: FxHashMap<usize, Array>,
 }
 
 /// The message of an error, without the line of ours that made it.
@@ -50,7 +52,7 @@ pub fn blame(node: &Node, error: Error) -> Error {
 impl<'a> Walk<'a> {
     pub fn new(model: &'a Model, recorder: Option<Recorder<'a>>, key: Option<Tensor>) -> Walk<'a> {
         let (live, next_id) = (FxHashMap::default(), model.constants.len());
-        Walk { model, live, next_id, recorder, is_on_host: false, key, draws: 0, uncut: 0 }
+        Walk { model, live, next_id, recorder, is_on_host: false, key, draws: 0, uncut: 0, extents: FxHashMap::default() }
     }
 
     pub fn context(&self) -> &'a Context {
@@ -145,6 +147,14 @@ impl<'a> Walk<'a> {
         self.uncut += usize::from(is_data);
         self.define(node, arrays.into_iter().map(Item::Array))?;
         Ok(is_data && node.op.class != Class::View)
+    }
+
+    /// The size of one axis of a node's input, as a list.
+    pub fn extent(&mut self, node: &Node) -> Result<Vec<Item>> {
+        let shape = self.array(node.inputs[0].unwrap_or_default())?.tensor.shape();
+        let size = shape[position(node.int("axis", 0), shape.len())?];
+        let made = || Array::of_ints(DType::I64, &[1], vec![size as i64], Origin::Shapes);
+        Ok(vec![Item::Array(self.extents.entry(size).or_insert_with(made).clone())])
     }
 
     /// Says whether the next work has f64, which only the CPU has. Returns whether that took a cut.

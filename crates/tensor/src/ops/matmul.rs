@@ -18,6 +18,11 @@ impl Tensor {
     pub fn matmul_with(&self, other: &Tensor, tiling: Tiling) -> Tensor {
         if let Some(weight) = other.transposed_packed().filter(|_| tiling == Tiling::default()) {
             return self.linear(&weight);
+        } else if self.rank() > 2 && other.rank() == 2 && other.packed().is_none() {
+            // A model has many such layers, each of which would be four nodes.
+            return Tensor::composite([self, other], tiling, |[a, b], tiling| {
+                a.matmul_by(b, |x, weight| x.times_transposed(weight, tiling))
+            });
         }
         self.matmul_by(other, |x, weight| x.times_transposed(weight, tiling))
     }
