@@ -6,6 +6,7 @@ SHAPE, such as 32x128, is that of every input, where the file leaves sizes open.
 each in a process of its own, in turns. The error is the largest relative one of any output, from ONNX Runtime's.
 Tilewright is timed as the command and as the Python package. A SHAPE such as 1x5-512 is a stream of random lengths,
 each run once, whose mean counts; the command has no such mode. A peer that cannot run a model is left out of its row.
+The last two columns have the better peer, then the Python package: ms from opening the file, and peak memory added.
 """
 
 import argparse
@@ -56,11 +57,15 @@ def opened(peer: str, model: str, threads: int) -> Callable[[Feeds], object]:
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)
 
 
+def peak_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
 def time_peer(peer: str, model: str, threads: str, shortest: str, *inputs: str) -> None:
-    """Prints the µs from opening the file to the first result, and then the median of a run or a stream's mean."""
+    """Prints the µs from opening the file to the first result, a run's median or a stream's mean, and the MB taken."""
     feeds = {name: np.load(path) for name, path in (given.split("=", 1) for given in inputs)}
     importlib.import_module(SIDES[peer])
-    start = time.perf_counter()
+    start, before = time.perf_counter(), peak_megabytes()
     run, times = opened(peer, model, int(threads)), list[float]()
     run(feeds)
     first = 1e6 * (time.perf_counter() - start)
@@ -70,12 +75,12 @@ def time_peer(peer: str, model: str, threads: str, shortest: str, *inputs: str) 
         start = time.perf_counter()
         for each in stream:
             run(each)
-        return print([first, 1e6 * (time.perf_counter() - start) / STREAM])
+        return print([first, 1e6 * (time.perf_counter() - start) / STREAM, peak_megabytes() - before])
     while sum(times[1:]) < SECONDS or len(times) < 4:
         start = time.perf_counter()
         run(feeds)
         times.append(time.perf_counter() - start)
-    print([first, 1e6 * statistics.median(times[1:])])
+    print([first, 1e6 * statistics.median(times[1:]), peak_megabytes() - before])
 
 
 def made_up(port: Any, shape: str, is_speech: bool) -> Any:
@@ -119,16 +124,16 @@ def measure(case: str, arguments: argparse.Namespace, folder: Path) -> list[str]
         try:
             return output_of(sys.executable, __file__, "--peer", side, model, arguments.threads, shortest, *inputs)
         except subprocess.CalledProcessError:
-            return [math.inf] * 2
+            return [math.inf] * 3
 
     def command() -> list[float]:
         row = output_of(arguments.binary, "bench", *options, "--json")[0]
-        return [1e3 * (row["open_ms"] + row["compile_ms"]), row["median_us"]]
+        return [1e3 * (row["open_ms"] + row["compile_ms"]), row["median_us"], 0]
 
     turns = [[*map(turn, SIDES), *([] if shortest else [command()])] for _ in range(arguments.rounds)]
-    firsts, times = np.median(turns, axis=0).T
+    firsts, times, memory = np.median(turns, axis=0).T
     cells = [f"{us / 1e3:,.2f}" if us < math.inf else "" for us in times] + [""] * bool(shortest)
-    opening = [f"{min(firsts[:2]) / 1e3:,.0f}", f"{firsts[2] / 1e3:,.0f}"]
+    opening = [f"{min(each[:2]):,.0f}; {each[2]:,.0f}" for each in (firsts / 1e3, memory)]
     name, ratio = f"{Path(model).stem} {shape}".strip(), f"{min(times[:2]) / times[-1]:.2f}×"
     return [name, *cells, ratio, f"{error:.1e}", *opening]
 
@@ -142,7 +147,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(case, arguments, Path(folder)) for case in arguments.cases]
-    table("ONNX models, ms", ["model", *SIDES, "command", "ratio", "error", "first result: peer", "from Python"], rows)
+    table("ONNX models, ms", ["model", *SIDES, "command", "ratio", "error", "first result", "MB"], rows)
 
 
 if __name__ == "__main__":

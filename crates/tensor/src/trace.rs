@@ -156,8 +156,10 @@ impl Trace {
 
     pub fn graph(&self) -> Result<Graph> {
         // Each entry's node in the graph, where a composite becomes many.
-        let (mut graph, mut placed) =
-            (Graph::with_capacity(self.entries.iter().map(|(node, _)| node.graph_nodes()).sum()), Vec::with_capacity(self.entries.len()));
+        let (mut graph, mut placed) = (
+            Graph::with_capacity(self.entries.iter().map(|(node, _)| node.graph_nodes()).sum()),
+            Vec::with_capacity(self.entries.len()),
+        );
         let renumbered = |at: &Range<usize>, placed: &[NodeId]| -> Sizes {
             self.ids[at.clone()].iter().map(|&id| placed[id]).collect()
         };

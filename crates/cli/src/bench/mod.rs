@@ -85,6 +85,12 @@ impl Timing {
     }
 }
 
+/// Gives the MB of a GPU's memory that have been taken since this call.
+pub fn memory_gauge(device: &tilewright::Device) -> impl Fn() -> Option<f64> {
+    let before = device.is_gpu().then(|| device.free_memory()).flatten();
+    move || Some(before?.saturating_sub(device.free_memory()?) as f64 / 1e6)
+}
+
 /// Does `work` and adds its microseconds to `times`.
 pub fn time<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
     let start = Instant::now();

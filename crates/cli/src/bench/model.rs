@@ -8,7 +8,7 @@ use clap::Args;
 use tilewright::llm::{Config, Decoder, Engine, Request, Sampling};
 use tilewright::{Draw, random_key};
 
-use super::{Timing, time};
+use super::{Timing, memory_gauge, time};
 use crate::language::Quant;
 use crate::{Options, Result, profile, write_json};
 
@@ -46,12 +46,15 @@ struct Row {
     #[serde(flatten)]
     timing: Timing,
     tokens_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    device_mb: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     profile: Vec<profile::Row>,
 }
 
 pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Result<()> {
     let (model, device) = (arguments.model.as_ref().ok_or("name a model")?, options.open_fastest()?);
+    let taken = memory_gauge(&device);
     let storage = arguments.quant.storage(options);
     let decoder = if arguments.random_weights {
         Decoder::random_with(Config::read(&options.hub().resolve_config(model)?)?, storage, 0)?
@@ -109,7 +112,12 @@ pub fn run(arguments: &Arguments, options: &Options, out: &mut impl Write) -> Re
     let rows = [("prefill", prefill, prompt_tokens, &timed[0]), ("decode", decode, batch, &timed[1])];
     let rows = rows.map(|(name, times, tokens, timed)| {
         let timing = Timing::new(name, device.name(), times);
-        Row { tokens_per_second: tokens as f64 * 1e6 / timing.median_us, timing, profile: profile::rows(timed) }
+        Row {
+            tokens_per_second: tokens as f64 * 1e6 / timing.median_us,
+            timing,
+            device_mb: taken(),
+            profile: profile::rows(timed),
+        }
     });
     if options.json {
         return write_json(out, &rows);

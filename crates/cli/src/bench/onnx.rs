@@ -9,7 +9,7 @@ use clap::Args;
 use tilewright::onnx::{self, Model};
 use tilewright::{DType, Device, DeviceName, Tensor};
 
-use super::{Timing, time};
+use super::{Timing, memory_gauge, time};
 use crate::inspect::counted;
 use crate::onnx::{Described, Inputs, by_name, locate};
 use crate::{Options, Result, write_json};
@@ -46,6 +46,8 @@ struct Row {
     open_ms: f64,
     /// The first run, which also compiles and moves the weights.
     compile_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    device_mb: Option<f64>,
     nodes: usize,
     kernels: BTreeMap<String, usize>,
     outputs: Vec<Output>,
@@ -87,7 +89,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn measure(&self, name: &str, device: &Device, options: onnx::Options) -> Result<Row> {
-        let (mut times, mut once) = (Vec::new(), Vec::new());
+        let (mut times, mut once, taken) = (Vec::new(), Vec::new(), memory_gauge(device));
         let model = time(&mut once, || Model::open(&self.path, device, options))?;
         let inputs = self.inputs.make(model.inputs())?;
         let run = || model.run_values(&inputs).and_then(|outputs| device.eval(&[]).map(|()| outputs));
@@ -104,6 +106,7 @@ impl Bench<'_> {
             time(&mut times, run)?;
         }
 
+        let device_mb = taken();
         let (mut kernels, mut has_halves) = (BTreeMap::new(), false);
         for planned in model.plans(&inputs)? {
             let place = if planned.device == *device { "" } else { " on cpu" };
@@ -120,6 +123,7 @@ impl Bench<'_> {
             nodes: model.summary().operators.values().sum(),
             outputs: outputs.iter().map(output).collect(),
             speed_up: None,
+            device_mb,
             kernels,
             values,
             has_halves,

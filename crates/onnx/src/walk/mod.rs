@@ -52,7 +52,17 @@ pub fn blame(node: &Node, error: Error) -> Error {
 impl<'a> Walk<'a> {
     pub fn new(model: &'a Model, recorder: Option<Recorder<'a>>, key: Option<Tensor>) -> Walk<'a> {
         let (live, next_id) = (FxHashMap::default(), model.constants.len());
-        Walk { model, live, next_id, recorder, is_on_host: false, key, draws: 0, uncut: 0, extents: FxHashMap::default() }
+        Walk {
+            model,
+            live,
+            next_id,
+            recorder,
+            is_on_host: false,
+            key,
+            draws: 0,
+            uncut: 0,
+            extents: FxHashMap::default(),
+        }
     }
 
     pub fn context(&self) -> &'a Context {
