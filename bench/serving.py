@@ -29,11 +29,14 @@ async def events(port: int, body: dict[str, Any]) -> AsyncGenerator[bytes, None]
         writer.write(f"{head}Content-Type: application/json\r\n\r\n{data}".encode())
         if b" 200 " not in (status := await reader.readline()):
             raise ConnectionError(status.decode())
-        async for line in reader:
-            if line.startswith(b"data: [DONE]"):
-                return
-            if line.startswith(b"data: "):
-                yield line[6:]
+        rest = b""
+        while received := await reader.read(1 << 16):
+            *lines, rest = (rest + received).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    yield line[6:]
         raise ConnectionError("the stream was cut off")
     finally:
         writer.close()

@@ -219,7 +219,8 @@ fn floats_saturate_to_narrow_integers() {
         [U8, I8, U16, I16].into_iter().zip([UnaryOp::Round, UnaryOp::Floor, UnaryOp::Neg, UnaryOp::Abs])
     {
         let mut case = Case::default();
-        let value = |bits: u32| if bits % 50 == 0 { f64::NAN } else { f64::from(bits as i32 >> (bits % 32)) / 2.0 };
+        let value =
+            |bits: u32| if bits.is_multiple_of(50) { f64::NAN } else { f64::from(bits as i32 >> (bits % 32)) / 2.0 };
         let x = case.input(Type::new(F32, [1000]).unwrap(), Role::Data, value);
         let rounded = case.op(Op::Unary(rounding), &[x]);
         let narrow = case.op(Op::Cast(dtype), &[rounded]);

@@ -105,9 +105,9 @@ impl Bound {
     /// Readies the models. A language model takes one step, so that its weights are in place.
     pub fn serve(self, models: Models) -> io::Result<Server> {
         let Bound { listener, guard, options } = self;
-        let router = routes::router(models, guard, &options).map_err(io::Error::other)?;
         // Tokenizers and models work on other threads, so one is enough for the sockets.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let router = runtime.block_on(async { routes::router(models, guard, &options) }).map_err(io::Error::other)?;
         Ok(Server { listener, router, runtime, drain: options.drain })
     }
 }

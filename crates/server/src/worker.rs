@@ -25,6 +25,9 @@ pub struct Job {
 /// An event, with the index of its job in the request.
 pub type Update = (usize, llm::Result<Event>);
 
+/// A step's updates, each with where it goes.
+type Deliveries = Vec<(UnboundedSender<Update>, Update)>;
+
 struct Order {
     jobs: Vec<Job>,
     arrived: Instant,
@@ -51,8 +54,9 @@ impl Worker {
         }
         let first = Settings { max_tokens: 1, ..Settings::default() };
         session.generate(&Prompt::from_ids(vec![0]), &first, |_| std::ops::ControlFlow::Continue(()))?;
-        let (sender, orders) = unbounded_channel();
-        let work = move || Loop { session, clients: HashMap::new(), metrics }.run(orders);
+        let ((sender, orders), (outbox, steps)) = (unbounded_channel(), unbounded_channel());
+        tokio::spawn(deliver(steps));
+        let work = move || Loop { session, clients: HashMap::new(), outbox, metrics }.run(orders);
         let started = std::thread::Builder::new().name("tilewright-session".into()).stack_size(8 << 20).spawn(work);
         started.map_err(|error| tilewright::Error::Device(format!("cannot start the model's thread: {error}")))?;
         Ok(Worker(sender))
@@ -70,6 +74,13 @@ impl Worker {
     }
 }
 
+/// Waking a client from the model's thread is a system call, so that thread wakes only this task.
+async fn deliver(mut steps: UnboundedReceiver<Deliveries>) {
+    while let Some(deliveries) = steps.recv().await {
+        deliveries.into_iter().for_each(|(client, update)| _ = client.send(update));
+    }
+}
+
 pub fn ended() -> Error {
     Error::internal("the model's thread has ended")
 }
@@ -77,6 +88,7 @@ pub fn ended() -> Error {
 struct Loop {
     session: Session,
     clients: HashMap<Ticket, Client>,
+    outbox: UnboundedSender<Deliveries>,
     metrics: Arc<Metrics>,
 }
 
@@ -122,6 +134,7 @@ impl Loop {
         metrics.reused_tokens.inc_by((self.session.reused_tokens() - reused) as u64);
         metrics.running.set(self.session.running() as i64);
         metrics.waiting.set((self.session.pending() - self.session.running()) as i64);
+        let mut deliveries = Deliveries::with_capacity(events.len());
         for (ticket, event) in events {
             let Some(client) = self.clients.get_mut(&ticket) else { continue };
             if let Some(arrived) = client.arrived.take() {
@@ -132,10 +145,11 @@ impl Loop {
                 Err(_) => metrics.failed.inc(),
             };
             let is_over = !event.as_ref().is_ok_and(|event| event.completion.is_none());
-            _ = client.updates.send((client.index, event));
+            deliveries.push((client.updates.clone(), (client.index, event)));
             if is_over {
                 self.clients.remove(&ticket);
             }
         }
+        _ = self.outbox.send(deliveries);
     }
 }

@@ -14,7 +14,7 @@ use crate::{Options, Result, write_json};
 
 /// Each way is timed in turn, for this long at a time, in this many rounds or as many as fit in a case's seconds.
 const TURN_SECONDS: f64 = 1e-3;
-const ROUNDS: std::ops::Range<usize> = 2..15;
+const ROUNDS: std::ops::Range<usize> = 3..15;
 const CASE_SECONDS: f64 = 0.25;
 /// A way that takes this many seconds, and this many times as long as the best, is left out at larger sizes.
 const HOPELESS: (f64, f64) = (0.02, 4.0);
@@ -144,6 +144,8 @@ fn measure(op: Op, elements: usize, side: &Device, ways: &[(String, Device)], au
     {
         // The order turns, so that no way always follows the same one.
         for index in (0..ways.len()).map(|index| (index + round) % ways.len()) {
+            // The way before leaves caches cold and threads asleep, so a turn's first run is not timed.
+            once(&ways[index].1)?;
             let (start, mut turn) = (Instant::now(), Vec::new());
             while turn.is_empty() || start.elapsed().as_secs_f64() < TURN_SECONDS {
                 turn.push(once(&ways[index].1)?.0);

@@ -22,7 +22,7 @@ impl Fuser<'_> {
         }
         for &(at, value, kept) in &repeats {
             self.take(at);
-            for reader in self.readers[value].to_vec() {
+            for &reader in self.readers[value].clone().iter() {
                 let mut draft = self.take(reader);
                 draft.work.for_each_input(|input| *input = if *input == value { kept } else { *input });
                 self.put(reader, draft);

@@ -101,7 +101,7 @@ impl<'a> Vocabulary<'a> {
             tokenizers::canonicalize_value(&mut json)?;
             let settings = json.as_object_mut().and_then(|json| json.remove("model")).unwrap_or_default();
             let whole = Described { rest: json, model: Tables { settings, vocab, merges } };
-            Ok(tokenizers::from_json(&serde_json::to_string(&whole)?)?)
+            tokenizers::from_json(&serde_json::to_string(&whole)?)
         };
         built().map_err(|error| format!("its vocabulary is not usable: {error}"))
     }

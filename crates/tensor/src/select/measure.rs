@@ -9,10 +9,10 @@ use super::{Link, Rates, Workload};
 use crate::{Device, Tensor, plan};
 
 /// Where rates are kept among a device's choices. It changes with the way in which they are measured.
-const KEY: &str = "rates 1";
+const KEY: &str = "rates 2";
 /// A probe is repeated for about this long, and the fastest time counts.
 const PROBE_SECONDS: f64 = 2e-3;
-const REPEATS: std::ops::Range<usize> = 2..200;
+const REPEATS: std::ops::Range<usize> = 4..200;
 /// Matrices grow until their product takes this long.
 const MATMUL_SECONDS: f64 = 1e-3;
 /// The time to compile a kernel, where every probe's was cached already.
@@ -59,9 +59,9 @@ struct Probes<'a> {
 impl Probes<'_> {
     fn measure(mut self) -> Result<Rates> {
         let is_gpu = self.device.is_gpu();
-        let is_fast = self.device.is_real_gpu();
+        let (is_fast, threads) = (self.device.is_real_gpu(), self.device.threads());
         // The CPU's smallest probe is one that its threads share, so that waking them is part of a launch.
-        let small = if self.device.threads() > 1 { 1 << 15 } else { 1 << 10 };
+        let small = if threads > 1 { 1 << 15 } else { 1 << 10 };
         let mut add = |count| -> Result<_> {
             let (a, b) = (self.filled([count], DType::F32)?, self.filled([count], DType::F32)?);
             self.time(|| &a + &b).map(|(work, seconds)| (work.written, seconds))
@@ -82,7 +82,7 @@ impl Probes<'_> {
             [read, (adding.recip() - 2.0 / read).recip()]
         };
 
-        let x = self.filled([if is_fast { 1 << 22 } else { 1 << 16 }], DType::F32)?;
+        let x = self.filled([if is_fast { 1 << 22 } else { threads.max(2) << 15 }], DType::F32)?;
         let (work, seconds) = self.time(|| (0..8).fold(x.clone(), |y, _| y * &x + &x))?;
         let elementwise = rate(work.elementwise, seconds, launch);
         let (work, seconds) = self.time(|| (0..if is_fast { 4 } else { 1 }).fold(x.clone(), |x, _| x.tanh()))?;
@@ -130,7 +130,8 @@ impl Probes<'_> {
     }
 
     fn matmul(&mut self, dtype: DType, launch: f64) -> Result<f64> {
-        let mut side = 128;
+        // Many threads reach their rate only with a large share each.
+        let mut side = (64 * self.device.threads()).clamp(128, 1024).next_power_of_two();
         loop {
             let x = self.filled([side, side], dtype)?;
             let (work, seconds) = self.time(|| x.matmul(&x))?;
