@@ -95,7 +95,7 @@ def decoder_step(job: Job) -> Step:
                 mixed = scores.softmax(-1).to(x.dtype) @ w["values"]
             x = x + w["out"](mixed.reshape(batch * length, -1))
             x = x + w["feed_forward"](rms_norm(x, (width,), w["norm_mid"]))
-        return output(rms_norm(x[length - 1 :: length], (width,), norm)).argmax(-1)
+        return output(rms_norm(x[length - 1 :: length], (width,), norm)).argmax(-1)  # type: ignore[no-untyped-call]
 
     return step
 
