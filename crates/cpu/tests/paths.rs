@@ -179,13 +179,15 @@ fn whole_numbers_are_multiplied_as_integers() {
         (Whole::Bytes, [0, 255], [-128, 127]),
         (Whole::NarrowBytes, [0, 255], [-64, 64]),
     ];
-    let shapes = [([1, 40, 40_000], Role::Weight), ([29, 70, 603], Role::Weight), ([100, 9, 17], Role::Data)];
+    let shapes = [([1, 40, 50_000], Role::Weight), ([29, 70, 603], Role::Weight), ([100, 9, 17], Role::Data)];
     for ((whole, left, right), ([m, n, k], role)) in
         ranges.into_iter().flat_map(|ranges| shapes.map(|shape| (ranges, shape)))
     {
-        // Many values are at the ends of their range. With one row all are high, so that its sums would not fit an i32.
+        // Many values are at the ends of their range. With one row all are high, so that its sums would not fit an i32,
+        // and multiples of 16, so that they fit the f32 of instruction sets that multiply floats.
         let within = |[low, high]: [i32; 2]| {
-            move |bits: u32| f64::from((bits as i32 >> 22).clamp(if m == 1 { high - 9 } else { low }, high))
+            let (low, mask) = if m == 1 { (high - 31, !15) } else { (low, !0) };
+            move |bits: u32| f64::from((bits as i32 >> 22).clamp(low, high) & mask)
         };
         let mut case = Case::default();
         let a = case.input(Type::new(F32, [m, k]).unwrap(), Role::Data, within(left));
