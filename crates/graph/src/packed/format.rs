@@ -125,9 +125,11 @@ impl Plane {
             let (at, shift) = place(first);
             return bytemuck::pod_read_unaligned::<u32>(&bytes[at..at + 4]) >> shift & (mask * 0x0101_0101);
         }
-        // Shorter runs are of single bits, and the product moves each of four to a byte of its own.
-        debug_assert!((self.run, width) == (1, 1));
-        ((u32::from(bytes[place(first).0]) >> place(first).1 & 15) * 0x0020_4081) & 0x0101_0101
+        if (self.run, width) == (1, 1) {
+            // The product moves each of four bits to a byte of its own.
+            return ((u32::from(bytes[place(first).0]) >> place(first).1 & 15) * 0x0020_4081) & 0x0101_0101;
+        }
+        (0..4).fold(0, |quad, i| quad | (u32::from(bytes[place(first + i).0]) >> place(first + i).1 & mask) << (8 * i))
     }
 }
 
