@@ -5,7 +5,7 @@
 
 use crate::Isa;
 use crate::kernels::column::{Panel, Staged, tiles};
-use crate::kernels::micro::{CHUNK, Out};
+use crate::kernels::micro::Out;
 
 /// Shows that the machine has the instruction.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ fn sized<const ROWS: usize>(a: &[f32], panel: &[u32], out: Out) {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use crate::kernels::micro::READ_AHEAD;
+    use crate::kernels::micro::{CHUNK, READ_AHEAD};
     use crate::memory::prefetch;
 
     let mut sums = [[_mm512_setzero_ps(); 2]; ROWS];
